@@ -1,0 +1,1 @@
+"""Private: feature specs, columns and payload decoders."""

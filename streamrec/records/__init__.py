@@ -1,0 +1,1 @@
+"""Private: frames, codecs, indexes and resynchronisation."""

@@ -1,0 +1,1 @@
+"""Private: listing, reading and writing bytes."""
