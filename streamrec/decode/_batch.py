@@ -1,0 +1,95 @@
+"""Batch: named columns with the same number of rows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from streamrec.decode._bytes import row_numbers
+from streamrec.decode._columns import Rows, as_column, describe_column, take_rows
+
+
+class Batch(Mapping[str, Any]):
+    """A mapping of name to column. It stays valid after later batches are read.
+
+    `num_rows` is the number of rows (`len()` counts columns). `cursor` resumes a read after this batch.
+    `seed` is a reproducible number for a transform's random choices.
+
+    Without `num_rows`, the values may be anything that a transform may return, and are checked.
+    """
+
+    __slots__ = ("_columns", "cursor", "num_rows", "seed")
+
+    def __init__(
+        self,
+        columns: Mapping[str, Any],
+        num_rows: int | None = None,
+        *,
+        cursor: Any = None,
+        seed: int | None = None,
+    ) -> None:
+        if num_rows is None:
+            columns, num_rows = _checked(columns)
+        self._columns = columns
+        self.num_rows: int = num_rows
+        self.cursor = cursor
+        self.seed = seed
+
+    def __getitem__(self, name: str) -> Any:
+        return self._columns[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._columns)
+
+    def __len__(self) -> int:
+        return len(self._columns)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of all columns."""
+        return sum(column.nbytes for column in self._columns.values())
+
+    def take(self, rows: Rows) -> Batch:
+        """A batch of the rows that a mask, indices or a slice choose, with the same cursor."""
+        if isinstance(rows, slice):
+            count = len(range(self.num_rows)[rows])
+        else:
+            rows = row_numbers(rows, self.num_rows)
+            count = len(rows)
+        columns = {name: take_rows(column, rows) for name, column in self._columns.items()}
+        return Batch(columns, count, cursor=self.cursor, seed=self.seed)
+
+    def to_arrow(self) -> Any:
+        """A `pyarrow.RecordBatch` that shares memory with the numeric columns. Needs the `arrow` extra."""
+        from streamrec.decode._arrow import to_record_batch
+
+        return to_record_batch(self._columns, self.num_rows)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Batch, (dict(self._columns), self.num_rows), (None, {"cursor": self.cursor, "seed": self.seed})
+
+    def __repr__(self) -> str:
+        columns = ", ".join(f"{name!r}: {describe_column(column)}" for name, column in self._columns.items())
+        return f"<Batch of {self.num_rows} rows: {{{columns}}}>"
+
+
+def _checked(values: Mapping[str, Any]) -> tuple[dict[str, Any], int]:
+    if not isinstance(values, Mapping):
+        raise TypeError(f"expected a mapping of names to columns, found {type(values).__name__}")
+    columns = {}
+    for name, value in values.items():
+        if not isinstance(name, str):
+            raise TypeError(f"column names must be str, found {name!r}")
+        try:
+            columns[name] = as_column(value)
+        except TypeError as error:
+            raise TypeError(f"column {name!r}: {error}") from None
+        except ValueError as error:
+            raise ValueError(f"column {name!r}: {error}") from None
+    name_by_length = {len(column): name for name, column in reversed(columns.items())}
+    if len(name_by_length) > 1:
+        found = ", ".join(f"{name!r} has {rows}" for rows, name in sorted(name_by_length.items()))
+        raise ValueError(f"columns differ in their number of rows: {found}")
+    if name_by_length:
+        return columns, next(iter(name_by_length))
+    return columns, values.num_rows if isinstance(values, Batch) else 0

@@ -1,0 +1,130 @@
+"""What every decoder does, and the two that need no format: `Payloads` and a user's function."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamrec._errors import DecodeError, Error, LimitError
+from streamrec.decode._batch import Batch
+from streamrec.decode._columns import Bytes, Column
+
+
+class Misfit(Exception):
+    """Payload number `row` cannot be decoded. Whoever knows where it came from calls `to_error`."""
+
+    def __init__(
+        self,
+        row: int,
+        feature: str | None,
+        reason: str,
+        error_type: type[Error] = DecodeError,
+        limit: int | None = None,
+        option: str | None = None,
+    ) -> None:
+        super().__init__(row, feature, reason)
+        self.row = row
+        self.feature = feature
+        self.reason = reason
+        self.error_type = error_type
+        self.limit = limit
+        self.option = option
+
+    @classmethod
+    def from_error(cls, row: int, feature: str | None, error: Error) -> Misfit:
+        """Carry a DecodeError or LimitError that knows nothing of rows."""
+        reason = error.reason if feature is None else f"feature {feature!r}: {error.reason}"
+        if isinstance(error, LimitError):
+            return cls(row, feature, reason, LimitError, error.limit, error.option)
+        return cls(row, feature, reason)
+
+    def to_error(self, path: str | None, offset: int | None, index: int | None) -> Error:
+        """The error for the user, with the record's place."""
+        error = self.error_type(self.reason, path=path, offset=offset, index=index)
+        if isinstance(error, DecodeError):
+            error.feature = self.feature
+        elif isinstance(error, LimitError):
+            error.limit, error.option = self.limit, self.option
+        return error
+
+    def __str__(self) -> str:
+        return f"row {self.row}: {self.reason}"
+
+
+class Decoder(ABC):
+    """Turns payloads into columns. It is reused, called from many threads at once, and pickles."""
+
+    runs_user_code: bool = False
+    one_row_per_record: bool = True
+
+    @abstractmethod
+    def decode(self, payloads: Bytes) -> dict[str, Column]:
+        """The columns of `payloads`, which may be none. Raises `Misfit` for the first bad one."""
+
+    @abstractmethod
+    def describe(self) -> dict[str, Any]:
+        """What this decoder reads and gives, as JSON."""
+
+    def decode_rows(self, payloads: Bytes) -> tuple[dict[str, Column], NDArray[np.int64] | None]:
+        """The columns, and for each row the number of its payload (rising), or None if that is unknown."""
+        return self.decode(payloads), np.arange(len(payloads), dtype=np.int64)
+
+    def misfits(self, payloads: Bytes) -> list[Misfit]:
+        """Every bad payload, in order."""
+        found = []
+        start, window = 0, 16
+        while start < len(payloads):
+            # The window grows only over good rows, which keeps the work linear however many are bad.
+            try:
+                self.decode(payloads[start : start + window])
+            except Misfit as misfit:
+                misfit.row += start
+                found.append(misfit.with_traceback(None))
+                start, window = misfit.row + 1, 1
+            else:
+                start, window = start + window, window * 2
+        return found
+
+
+class Payloads(Decoder):
+    """Decode nothing: the records' bytes are the column `payload`."""
+
+    def decode(self, payloads: Bytes) -> dict[str, Column]:
+        return {"payload": payloads}
+
+    def describe(self) -> dict[str, Any]:
+        return {"decoder": "payloads", "features": None}
+
+    def __repr__(self) -> str:
+        return "Payloads()"
+
+
+class FunctionDecoder(Decoder):
+    """A user's function from payloads to columns. Its own exceptions pass through."""
+
+    runs_user_code = True
+    one_row_per_record = False
+
+    def __init__(self, function: Callable[[Bytes], Mapping[str, Any]]) -> None:
+        self._function = function
+
+    def decode(self, payloads: Bytes) -> dict[str, Column]:
+        returned = self._function(payloads)
+        if not isinstance(returned, Mapping):
+            raise TypeError(f"a decoder returns a mapping of names to columns, not {type(returned).__name__}")
+        return dict(Batch(returned))
+
+    def decode_rows(self, payloads: Bytes) -> tuple[dict[str, Column], NDArray[np.int64] | None]:
+        columns = self.decode(payloads)
+        row_for_row = bool(columns) and len(next(iter(columns.values()))) == len(payloads)
+        return columns, np.arange(len(payloads), dtype=np.int64) if row_for_row else None
+
+    def misfits(self, payloads: Bytes) -> list[Misfit]:
+        return []
+
+    def describe(self) -> dict[str, Any]:
+        return {"decoder": "function", "features": None}
