@@ -1,4 +1,4 @@
-"""The process's shared threads: one pool for computing, one for calls that may block.
+"""The process's shared threads: for computing, for users' functions, and for calls that may block.
 
 They are daemon threads, so a hung read cannot hold up exit. They start on demand, end when idle, and a
 forked child makes its own.
@@ -47,6 +47,11 @@ class ThreadPool(Executor):
     def allow(self, threads: int) -> None:
         """Raise the bound to at least `threads`."""
         self._max_threads = max(self._max_threads, threads)
+
+    @property
+    def crowded(self) -> bool:
+        """Whether jobs are waiting for a thread."""
+        return self._unfinished > self._max_threads
 
     def start(self, job: Callable[[], object]) -> None:
         """Run a job that reports its own outcome and raises nothing."""
@@ -114,4 +119,6 @@ def _settle(future: asyncio.Future[Any], setter: Callable[[Any], None], value: o
 
 
 compute_pool = ThreadPool("streamrec-worker", usable_cores())
+# Users' functions may block, or read streams themselves, so they must not hold up the pool above.
+user_code_pool = ThreadPool("streamrec-user", max(usable_cores(), 16))
 io_pool = ThreadPool("streamrec-io", 48)

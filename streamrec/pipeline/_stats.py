@@ -1,0 +1,50 @@
+"""What a stream or an ingest has done so far."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+
+@dataclass(slots=True, kw_only=True)
+class Stats:
+    """Live counts. Pass one as `stats=` to watch an `ingest` while it runs."""
+
+    records: int = 0
+    """Records delivered, before any transform."""
+    bytes: int = 0
+    """Uncompressed size of those records, 16 bytes of framing each included."""
+    batches: int = 0
+    skips: int = 0
+    """Damaged ranges, records that did not fit and quarantined files."""
+    skipped_bytes: int = 0
+    seconds: float = 0.0
+    """From the start of the stream to its latest delivery or its end."""
+
+    files: int = 0
+    files_done: int = 0
+    stored_bytes: int = 0
+    """Size in storage of what there is to read, where it is known."""
+    stored_bytes_read: int = 0
+    retries: int = 0
+    """Storage calls that failed and were tried again."""
+    transient_faults: int = 0
+    """Checksum failures that a second read cleared."""
+
+    backlog_files: int = 0
+    """Files known to hold data that has not been read yet."""
+    backlog_bytes: int = 0
+    lag_seconds: float = 0.0
+    """How long the oldest of that data has been known."""
+    unfinished: dict[str, int] = field(default_factory=dict)
+    """Followed files that have ended inside a record for `tail_timeout` seconds, and that record's offset."""
+    quarantined: dict[str, str] = field(default_factory=dict)
+    """Files given up under `on_error="skip_file"`, and why."""
+    storage_errors: dict[str, str] = field(default_factory=dict)
+    """Followed paths that cannot be read or listed now, and why."""
+
+    rows_written: int = 0
+    commits: int = 0
+    commit_seconds: float = 0.0
+    sink_retries: int = 0
+    last_commit_time: float | None = None
+    """As `time.time()` gives it."""
