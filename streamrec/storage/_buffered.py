@@ -1,0 +1,258 @@
+"""Inputs: bytes that a worker takes without blocking, and that a task fetches ahead of it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import threading
+from abc import ABC, abstractmethod
+from collections import deque
+from typing import Any
+
+import anyio
+import numpy as np
+from anyio.abc import TaskGroup
+
+Buffer = Any  # Anything contiguous with the buffer protocol, which has no type before Python 3.12.
+
+_TINY_CHUNK = 4096
+_JOINED_CHUNK = 64 * 1024
+_LARGEST_COPY = 4 << 20  # The event loop may have to wait for one copy.
+_CLEANUP_SECONDS = 1.0
+
+
+class Input(ABC):
+    """One file's bytes. One caller at a time uses it: `readinto` and `seek` on any thread."""
+
+    position = 0
+    size: int | None = None  # A hint.
+    seekable = True
+    slow = False  # It has had to wait for storage.
+
+    @abstractmethod
+    def readinto(self, view: Buffer) -> int | None:
+        """Never blocks. Gives the number of bytes, 0 at the end, or None for "await `fill` first"."""
+
+    @abstractmethod
+    def seek(self, offset: int) -> None:
+        """Never blocks. Only forward, unless `seekable`. Past the end, the next read gives 0."""
+
+    @abstractmethod
+    async def fill(self) -> None:
+        """Return when `readinto` will not give None."""
+
+    @abstractmethod
+    async def aclose(self) -> None:
+        """Prompt and safe when cancelled, when a read hangs, and while a `readinto` still runs."""
+
+
+class BytesInput(Input):
+    """An input over bytes in memory."""
+
+    def __init__(self, data: Buffer) -> None:
+        self._data = np.frombuffer(data, np.uint8)
+        self.size = len(self._data)
+
+    def readinto(self, view: Buffer) -> int:
+        target = np.frombuffer(view, np.uint8)
+        part = self._data[self.position : self.position + len(target)]
+        target[: len(part)] = part
+        self.position += len(part)
+        return len(part)
+
+    def seek(self, offset: int) -> None:
+        self.position = offset
+
+    async def fill(self) -> None:
+        pass
+
+    async def aclose(self) -> None:
+        pass
+
+
+class _Closed(Exception):
+    """Ends a fetching task that waits for room."""
+
+
+class ReadAhead(Input):
+    """An input that holds the bytes from `position` on. A subclass's `_fetch` supplies them.
+
+    The task starts at the first `fill`. Its error is raised by `fill` once the bytes before it are taken.
+    """
+
+    def __init__(self, *, read_ahead: int, tasks: TaskGroup) -> None:
+        self._read_ahead = max(read_ahead, 2)
+        self._tasks = tasks
+        self._loop = asyncio.get_running_loop()
+        self._lock = threading.Lock()
+        self._chunks: deque[memoryview | bytearray] = deque()
+        self._taken = 0  # Of the first chunk.
+        self._held = 0
+        self._end: int | None = None
+        self._error: Exception | None = None
+        self._closed = False
+        self._scope: anyio.CancelScope | None = None  # Set while the task lives.
+        self._arrived = asyncio.Event()
+        self._freed = asyncio.Event()
+        self._awaited_room = 0
+
+    @abstractmethod
+    async def _fetch(self) -> None:
+        """Call `_room` and `_push` in turn. If this returns before the end, `fill` calls it again."""
+
+    def readinto(self, view: Buffer) -> int | None:
+        with self._lock:
+            if not self._held:
+                return 0 if self._at_end() else None
+            target = np.frombuffer(view, np.uint8)[:_LARGEST_COPY]
+            count = 0
+            while self._held and count < len(target):
+                step = min(len(self._chunks[0]) - self._taken, len(target) - count)
+                target[count : count + step] = np.frombuffer(self._chunks[0], np.uint8, step, self._taken)
+                count += step
+                self._move_to(self.position + step)
+            return count
+
+    def seek(self, offset: int) -> None:
+        if offset < self.position and not self.seekable:
+            raise OSError("cannot go back in a pipe or stream")
+        with self._lock:
+            self._move_to(offset)
+
+    def _move_to(self, offset: int) -> None:
+        step = offset - self.position
+        self.position = offset
+        if 0 <= step < self._held:
+            self._held -= step
+            self._taken += step
+            while self._taken >= len(self._chunks[0]):
+                self._taken -= len(self._chunks.popleft())
+        else:
+            self._chunks.clear()
+            self._held = self._taken = 0
+            if step < 0:
+                self._end = None
+        if self._awaited_room and self._has_room(self._awaited_room):
+            self._awaited_room = 0
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                self._loop.call_soon_threadsafe(self._freed.set)
+
+    def _at_end(self) -> bool:
+        return self._end is not None and self.position >= self._end
+
+    def _has_room(self, size: int) -> bool:
+        return not self._held or self._taken + self._held + size <= self._read_ahead
+
+    def _wanted(self) -> int:
+        """The offset of the first byte that is not held."""
+        with self._lock:
+            return self.position + self._held
+
+    async def _room(self, size: int) -> None:
+        while not self._closed:
+            with self._lock:
+                if self._has_room(size):
+                    return
+                self._awaited_room = size
+                self._freed.clear()
+            await self._freed.wait()
+        raise _Closed
+
+    def _push(self, offset: int, data: Buffer) -> None:
+        """Hold the part of `data` that is wanted: the reader may have moved since it was asked for."""
+        with self._lock:
+            unwanted = self.position + self._held - offset
+            if self._closed or not 0 <= unwanted < len(data):
+                return
+            chunk = memoryview(data)[unwanted:]
+            self._held += len(chunk)
+            last = self._chunks[-1] if self._chunks else None
+            if len(chunk) >= _TINY_CHUNK:
+                self._chunks.append(chunk)
+            elif isinstance(last, bytearray) and len(last) < _JOINED_CHUNK:
+                last += chunk
+            else:
+                self._chunks.append(bytearray(chunk))
+        self._arrived.set()
+
+    def _push_end(self, offset: int) -> None:
+        """There is no byte at `offset`."""
+        self._end = offset
+        self._arrived.set()
+
+    async def fill(self) -> None:
+        while not (self._held or self._at_end()):
+            if self._closed:
+                raise ValueError("the input is closed")
+            if error := self._error:
+                if self.seekable:
+                    self._error = None
+                raise error
+            self.slow = True
+            if self._scope is None:
+                self._scope = anyio.CancelScope()
+                self._tasks.start_soon(self._run, self._scope)
+            self._arrived.clear()
+            await self._arrived.wait()
+
+    async def _run(self, scope: anyio.CancelScope) -> None:
+        try:
+            with scope:
+                await self._fetch()
+        except _Closed:
+            pass
+        except Exception as error:
+            self._error = error
+        finally:
+            self._scope = None
+            self._arrived.set()
+
+    async def aclose(self) -> None:
+        with self._lock:
+            self._closed = True
+            self._chunks.clear()
+            self._held = self._taken = 0
+        if self._scope and self._awaited_room:  # Between two reads, so it can tidy up in peace.
+            self._scope.shield = True
+            self._scope.deadline = anyio.current_time() + _CLEANUP_SECONDS
+        elif self._scope:
+            self._scope.cancel()
+        self._freed.set()
+        self._arrived.set()
+
+
+class ForwardReader(ReadAhead):
+    """Reads with one request at a time. Requests grow while the reader goes straight on."""
+
+    def __init__(self, *, buffer_size: int, read_ahead: int, tasks: TaskGroup) -> None:
+        super().__init__(read_ahead=read_ahead, tasks=tasks)
+        self._largest = self._read_ahead // 2  # One is taken while the next is read.
+        self._first = min(buffer_size, self._largest)
+
+    @abstractmethod
+    async def _read(self, offset: int, size: int) -> Buffer:
+        """Up to `size` bytes, and none only at the end."""
+
+    def _needs_fetching(self, offset: int, size: int) -> bool:
+        return True
+
+    async def _fetch(self) -> None:
+        size, expected = self._first, None
+        while True:
+            await self._room(size)
+            offset = self._wanted()
+            if offset != expected:
+                size = self._first
+            elif not self._needs_fetching(offset, size):
+                return
+            expected = await self._fetch_one(offset, size)
+            if expected == offset:
+                return self._push_end(offset)
+            size = min(size * 4, self._largest)
+
+    async def _fetch_one(self, offset: int, size: int) -> int:
+        if self.size is not None and offset <= self.size:  # Spare a small file a large buffer.
+            size = min(size, self.size - offset + _TINY_CHUNK)
+        data = await self._read(offset, size)
+        self._push(offset, data)
+        return offset + len(data)

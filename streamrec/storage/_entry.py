@@ -1,0 +1,33 @@
+"""One file of a listing."""
+
+from __future__ import annotations
+
+import os
+from typing import NamedTuple
+
+
+class Entry(NamedTuple):
+    """A file as it was when listed. `size` is a hint: the data ends where a read says so."""
+
+    path: str  # To show: a local path, a URL without secrets, or a label such as "<stdin>".
+    name: str  # Unique in its listing and relative to the source's root: the cursor's key.
+    size: int | None = None
+    version: str = ""  # Changes when the content may have.
+    inode: int | None = None
+    mtime: float | None = None
+    replayable: bool = True  # It can be opened again.
+    location: str | None = None  # What `_blocking` accepts. None for pipes and objects in memory.
+    handle: object = None  # What `open_input` reads where there is no location.
+
+    def __repr__(self) -> str:  # The location may hold a signature, and the handle a gigabyte.
+        return f"Entry(path={self.path!r}, name={self.name!r}, size={self.size}, version={self.version!r})"
+
+
+def local_version(status: os.stat_result) -> str:
+    return f"{status.st_size}-{status.st_mtime_ns}-{status.st_ino}"
+
+
+def local_entry(path: str, name: str, status: os.stat_result) -> Entry:
+    return Entry(
+        path, name, status.st_size, local_version(status), status.st_ino, status.st_mtime, True, path
+    )

@@ -1,0 +1,112 @@
+"""Reading files on local disks and mounts."""
+
+from __future__ import annotations
+
+import errno
+import os
+
+import anyio
+from aiofiles.threadpool.binary import AsyncFileIO
+from anyio.abc import TaskGroup
+
+from streamrec import _kernel
+from streamrec._threads import io_pool
+from streamrec.storage._buffered import Buffer, ForwardReader
+from streamrec.storage._files import Descriptor, Identity
+from streamrec.storage._retry import Calls, Policy, retrying
+
+_NO_WAIT: int = getattr(os, "RWF_NOWAIT", 0)
+_CLOSE_SECONDS = 0.5
+
+
+class LocalInput(ForwardReader):
+    """Cached bytes go straight to the caller. The others are read ahead on the I/O threads."""
+
+    def __init__(
+        self, path: str, policy: Policy, *, buffer_size: int, read_ahead: int, tasks: TaskGroup
+    ) -> None:
+        super().__init__(buffer_size=buffer_size, read_ahead=read_ahead, tasks=tasks)
+        self._path = path
+        self._policy = policy
+        self._calls = Calls(path, policy.timeout)
+        self._identity = Identity()
+        self._file: Descriptor | None = None
+        self._try_cache = bool(_NO_WAIT)  # Until the file system says that it has no such reads.
+
+    async def open(self) -> None:
+        await retrying(self._open, self._policy, self._path)
+
+    async def _open(self) -> Descriptor:
+        file = Descriptor(self._path)
+        try:
+            await self._calls.run(file.open, self._identity)
+        except BaseException:
+            _discard(file)
+            raise
+        assert self._identity.status
+        self._file, self.size = file, self._identity.status.st_size
+        return file
+
+    def readinto(self, view: Buffer) -> int | None:
+        if self._held or self._scope or self._at_end():
+            return super().readinto(view)
+        offset = self.position
+        count = self._read_cached(offset, view)
+        if count:
+            self._identity.note(offset, view, count)
+            self.seek(offset + count)
+        elif offset < (self.size or 0):  # Some kernels give 0 for "not cached", so ask properly.
+            return super().readinto(view)
+        return count
+
+    def _read_cached(self, offset: int, view: Buffer) -> int | None:
+        file = self._file
+        if not (self._try_cache and file):
+            return None
+        try:
+            return file.readinto_at(offset, view, _NO_WAIT)
+        except OSError as error:  # A real failure comes again on the I/O thread, which retries it.
+            self._try_cache = error.errno not in (errno.EOPNOTSUPP, errno.EINVAL, errno.ENOSYS)
+        except NotImplementedError:
+            self._try_cache = False
+        return None
+
+    def _needs_fetching(self, offset: int, size: int) -> bool:
+        last = min(offset + size, self.size or 0) - 1
+        return last < offset or not self._read_cached(last, bytearray(1))
+
+    async def _read(self, offset: int, size: int) -> Buffer:
+        return await retrying(lambda: self._read_once(offset, size), self._policy, self._path)
+
+    async def _read_once(self, offset: int, size: int) -> Buffer:
+        file = self._file or await self._open()
+        file.offset = offset
+        buffer = _kernel.allocate(size)  # Each try has its own: an abandoned read may still write to it.
+        try:
+            reader = AsyncFileIO(file, loop=None, executor=self._calls)  # type: ignore[arg-type]
+            count = await self._calls.wait(reader.readinto(buffer.data)) or 0
+        except OSError:
+            self._file = None
+            _discard(file)
+            raise
+        self._identity.note(offset, buffer, count)
+        return buffer[:count] if 2 * count > size else buffer[:count].copy()
+
+    async def aclose(self) -> None:
+        await super().aclose()
+        file, self._file = self._file, None
+        if file is None:
+            return
+        if not self.slow and self._try_cache and self.position:
+            file.close()  # It was served from the page cache, so this cannot wait for a server.
+        elif file.busy:
+            _discard(file)
+        else:
+            with anyio.move_on_after(_CLOSE_SECONDS, shield=True):
+                await Calls(self._path, None).run(file.close)
+                return
+            _discard(file)
+
+
+def _discard(file: Descriptor) -> None:
+    io_pool.start(file.close)

@@ -1,0 +1,68 @@
+"""Locations as text: telling URLs from paths, joining them, and showing them without secrets."""
+
+from __future__ import annotations
+
+import os
+import re
+
+_SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
+_SCHEMES = ("s3", "gs", "az", "http", "https")
+
+Location = str | os.PathLike[str]
+
+
+def is_url(location: Location) -> bool:
+    return isinstance(location, str) and _SCHEME.match(location) is not None
+
+
+def is_http(location: str) -> bool:
+    return location[:8].lower().startswith(("http://", "https://"))
+
+
+def split_query(url: str) -> tuple[str, str]:
+    """A URL, and its query with the "?". In a bucket's URL that character is a wildcard or part of a key."""
+    if not is_http(url):
+        return url, ""
+    base, mark, query = url.partition("#")[0].partition("?")
+    return base, mark + query
+
+
+def display(location: Location) -> str:
+    """A location without the parts that may be secret: a URL's user, password and query."""
+    text = os.fspath(location)
+    if not is_url(text):
+        return text
+    scheme, _, rest = split_query(text)[0].partition("://")
+    host, slash, key = rest.partition("/")
+    return f"{scheme}://{host.rpartition('@')[2]}{slash}{key}"
+
+
+def join(location: Location, *names: str) -> str:
+    text = os.fspath(location)
+    if not is_url(text):
+        return os.path.join(text, *names)
+    base, query = split_query(text)
+    return "/".join((base.rstrip("/"), *names)) + query
+
+
+def parent(location: Location) -> str:
+    text = os.fspath(location)
+    if not is_url(text):
+        return os.path.dirname(text.rstrip("/") or text)
+    base, query = split_query(text)
+    scheme, _, rest = base.rstrip("/").partition("://")
+    return f"{scheme}://{rest.rpartition('/')[0] or rest}{query}"
+
+
+def with_suffix(location: Location, suffix: str) -> str:
+    """The location of a sidecar: `suffix` goes after the name and before any query."""
+    base, query = split_query(os.fspath(location))
+    return base + suffix + query
+
+
+def check_scheme(location: str) -> None:
+    scheme = location.partition("://")[0]
+    if is_url(location) and scheme.lower() not in _SCHEMES:
+        raise ValueError(
+            f"{scheme}:// is not supported: use {', '.join(f'{s}://' for s in _SCHEMES)} or a path"
+        )

@@ -1,0 +1,91 @@
+"""Walking local folders."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from streamrec.storage._entry import Entry, local_entry
+from streamrec.storage._select import Selector, State
+
+
+class Folder(NamedTuple):
+    """A folder in a walk. `path` and `under_root` end in a slash, unless empty."""
+
+    path: str
+    under_root: str
+    selector: Selector
+    state: State
+    real_paths: tuple[str, ...]  # Its own is the last, after those of the folders that led to it.
+
+    @classmethod
+    def root(cls, path: str, selector: Selector) -> Folder:
+        return cls(os.path.join(path, ""), "", selector, selector.start, (os.path.realpath(path),))
+
+    def child(self, item: os.DirEntry[str]) -> Folder | None:
+        """The subfolder `item`, unless it is left out, or is a link back into the walk."""
+        state = self.selector.enter(self.state, self.under_root, item.name)
+        if not state:
+            return None
+        real = os.path.join(self.real_paths[-1], item.name)
+        if item.is_symlink():
+            real = os.path.realpath(real)
+        if real in self.real_paths:
+            return None
+        name = item.name + "/"
+        return Folder(
+            self.path + name, self.under_root + name, self.selector, state, (*self.real_paths, real)
+        )
+
+    def takes(self, name: str) -> bool:
+        return self.selector.takes(self.state, self.under_root, name)
+
+    def items(self) -> Iterator[os.DirEntry[str]]:
+        """Nothing if the folder has gone. One that cannot be read is an error."""
+        try:
+            listing = os.scandir(self.path or ".")
+        except (FileNotFoundError, NotADirectoryError):
+            return
+        with listing:
+            yield from listing
+
+
+def is_folder(item: os.DirEntry[str]) -> bool:
+    try:
+        return item.is_dir()
+    except OSError as error:
+        if error.errno != errno.ELOOP:
+            raise
+        return False
+
+
+def file_status(path: str) -> os.stat_result | None:
+    """None unless `path` is a regular file."""
+    try:
+        status = os.stat(path)
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+            raise
+        return None
+    return status if stat.S_ISREG(status.st_mode) else None
+
+
+def walk(root: Folder, prefix: str, *, missing_ok: bool) -> Iterator[Entry]:
+    """The files under `root`, in no order. Their names start with `prefix`."""
+    folders = [root]
+    while folders:
+        folder = folders.pop()
+        names_start = prefix + folder.under_root
+        for item in folder.items():
+            if is_folder(item):
+                if child := folder.child(item):
+                    folders.append(child)
+            elif folder.takes(item.name):
+                path = folder.path + item.name
+                if status := file_status(path):
+                    yield local_entry(path, names_start + item.name, status)
+                elif item.is_symlink() and not missing_ok and not os.path.exists(path):
+                    raise FileNotFoundError(errno.ENOENT, "the link leads to no file", path)
