@@ -2,12 +2,44 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import importlib
+import os
+import warnings
+from types import ModuleType
+from typing import TYPE_CHECKING, NamedTuple
 
-from streamrec._kernel import _plain as _chosen
 from streamrec._kernel._types import Buffer, ScanStatus, Spans
 
 __all__ = ["Buffer", "KernelInfo", "ScanStatus", "Spans", "kernel_info"]
+
+
+def _choose() -> ModuleType:
+    wanted = os.environ.get("STREAMREC_KERNEL", "")
+    if wanted not in ("", "compiled", "python"):
+        raise ValueError(f"STREAMREC_KERNEL must be 'compiled' or 'python', not {wanted!r}")
+    if wanted != "python":
+        try:
+            compiled = importlib.import_module("streamrec._kernel._compiled")
+        except ImportError as error:
+            if wanted == "compiled":
+                raise
+            warnings.warn(
+                f"streamrec's compiled kernel is missing ({error}), so its much slower Python twin runs."
+                " Install streamrec again with a C compiler present,"
+                " or set STREAMREC_KERNEL=python to silence this.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+        else:
+            compiled.use_cpu_path(os.environ.get("STREAMREC_CPU") or compiled.cpu_path())
+            return compiled
+    return importlib.import_module("streamrec._kernel._plain")
+
+
+if TYPE_CHECKING:
+    from streamrec._kernel import _compiled as _chosen
+else:
+    _chosen = _choose()
 
 allocate = _chosen.allocate
 crc32c = _chosen.crc32c
@@ -28,4 +60,4 @@ class KernelInfo(NamedTuple):
 
 def kernel_info() -> KernelInfo:
     """Say which kernel and CPU path this process uses."""
-    return KernelInfo("python", _chosen.cpu_path())
+    return KernelInfo("compiled" if _chosen.__name__.endswith("_compiled") else "python", _chosen.cpu_path())

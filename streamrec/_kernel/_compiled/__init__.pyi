@@ -1,0 +1,39 @@
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamrec._kernel._types import Buffer, ScanStatus, Spans
+
+def cpu_paths() -> list[str]:
+    """The paths that this CPU can run, best first."""
+
+def cpu_path() -> str: ...
+def use_cpu_path(name: str) -> None: ...
+def allocate(nbytes: int) -> NDArray[np.uint8]:
+    """Uninitialised writable memory, which returns to a bounded free list when its last view dies."""
+
+def bytes_kept() -> int:
+    """The size of that free list."""
+
+def crc32c(data: Buffer, crc: int = 0) -> int: ...
+def masked_crc32c(data: Buffer) -> int: ...
+def scan_frames(
+    buffer: Buffer, start: int, end: int, *, verify: bool, max_record_size: int, max_records: int = -1
+) -> tuple[Spans, int, ScanStatus]:
+    """Take whole frames from `start`. Gives their payloads, the start of the first frame not taken, and why.
+
+    Header CRCs are always checked, and payload CRCs if `verify`.
+    """
+
+def find_header(buffer: Buffer, start: int, end: int) -> int:
+    """The first position whose 12 bytes are a valid header, or -1."""
+
+def gather(buffers: Sequence[Buffer], spans: Spans) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
+    """The values back to back, and their n + 1 offsets."""
+
+def write_frames(buffers: Sequence[Buffer], spans: Spans) -> NDArray[np.uint8]:
+    """Each value framed as a TFRecord."""
+
+def first_invalid_utf8(buffers: Sequence[Buffer], spans: Spans) -> int:
+    """The first value that is not UTF-8, or -1."""

@@ -1,0 +1,171 @@
+# cython: auto_pickle=False, cdivision=True
+"""Memory for buffers and columns. Freed blocks are kept for reuse, since a page fault costs more than a decode."""
+
+cimport cython
+from cpython.buffer cimport PyBuffer_FillInfo
+from cpython.pythread cimport (
+    NOWAIT_LOCK, PyThread_acquire_lock, PyThread_allocate_lock, PyThread_release_lock, PyThread_type_lock
+)
+from libc.string cimport memcpy, memset
+
+from ._bits cimport leading_zeros
+
+import os
+
+import numpy as np
+
+
+cdef extern from "intrinsics/pages.h" nogil:
+    const bint RECYCLE_BLOCKS
+    void* take_pages(size_t size)
+    void return_pages(void* start, size_t size)
+
+
+cdef enum:
+    MAX_KEPT = 48 << 20
+    SMALLEST = 512
+    LARGEST = 32 << 20
+    SHELVES = 4 * 26  # Four sizes to each power of two.
+
+
+# The free blocks of one size. Each holds the address of the next.
+cdef struct Shelf:
+    void* top
+    Py_ssize_t block_size
+    int64_t last_used
+
+
+cdef Shelf shelves[SHELVES]
+cdef Py_ssize_t kept = 0
+cdef int64_t clock = 0
+# Never waited for: whoever finds it taken goes to the system instead, so a fork cannot leave a deadlock.
+cdef PyThread_type_lock lock = PyThread_allocate_lock()
+cdef object ndarray = np.ndarray
+cdef object UINT8 = np.dtype(np.uint8)
+
+
+cdef inline bint is_recycled(Py_ssize_t size) noexcept nogil:
+    return RECYCLE_BLOCKS and SMALLEST <= size <= LARGEST
+
+
+cdef inline int step_bits(Py_ssize_t size) noexcept nogil:
+    return 61 - leading_zeros(size - 1)
+
+
+cdef Shelf* visit_shelf(Py_ssize_t size) noexcept nogil:
+    global clock
+    cdef int bits = step_bits(size)
+    cdef Shelf* shelf = &shelves[4 * bits + ((size - 1) >> bits & 3)]
+    clock += 1
+    shelf.block_size = size
+    shelf.last_used = clock
+    return shelf
+
+
+cdef void* pop_block(Shelf* shelf) noexcept nogil:
+    global kept
+    cdef void* block = shelf.top
+    if block != NULL:
+        shelf.top = (<void**>block)[0]
+        kept -= shelf.block_size
+    return block
+
+
+cdef Shelf* stalest_shelf() noexcept nogil:
+    cdef Shelf* stalest = NULL
+    cdef int i
+    for i in range(SHELVES):
+        if shelves[i].top != NULL and (stalest == NULL or shelves[i].last_used < stalest.last_used):
+            stalest = &shelves[i]
+    return stalest
+
+
+cdef void discard(Vector* vector) noexcept nogil:
+    global kept
+    cdef Shelf* shelf
+    if is_recycled(vector.capacity) and PyThread_acquire_lock(lock, NOWAIT_LOCK):
+        while kept + vector.capacity > MAX_KEPT:
+            shelf = stalest_shelf()
+            return_pages(pop_block(shelf), shelf.block_size)
+        shelf = visit_shelf(vector.capacity)
+        (<void**>vector.data)[0] = shelf.top
+        shelf.top = vector.data
+        kept += vector.capacity
+        PyThread_release_lock(lock)
+    elif vector.data != NULL:
+        return_pages(vector.data, vector.capacity)
+    memset(vector, 0, sizeof(Vector))
+
+
+cdef int reallocate(Vector* vector, Py_ssize_t capacity) except -1 nogil:
+    cdef Vector moved = Vector(NULL, vector.size, capacity)
+    if is_recycled(capacity):
+        moved.capacity = ((capacity - 1 >> step_bits(capacity)) + 1) << step_bits(capacity)
+        if PyThread_acquire_lock(lock, NOWAIT_LOCK):
+            moved.data = <uint8_t*>pop_block(visit_shelf(moved.capacity))
+            PyThread_release_lock(lock)
+    if moved.data == NULL:
+        moved.data = <uint8_t*>take_pages(moved.capacity)
+    if moved.data == NULL:
+        with gil:
+            raise MemoryError(f"cannot allocate {capacity} bytes")
+    if vector.size:
+        memcpy(moved.data, vector.data, vector.size)
+    discard(vector)
+    vector[0] = moved
+    return 0
+
+
+cdef int trim(Vector* vector) except -1 nogil:
+    """Give back most of the unused room, so that an array holds about the memory that it reports."""
+    if vector.capacity > 2 * vector.size + SMALLEST:
+        reallocate(vector, vector.size)
+    return 0
+
+
+@cython.final
+@cython.freelist(256)
+cdef class Block:
+    """The owner of an array's memory."""
+
+    cdef Vector vector
+
+    def __getbuffer__(self, Py_buffer* view, int flags):
+        PyBuffer_FillInfo(view, self, self.vector.data, self.vector.size, False, flags)
+
+    def __dealloc__(self):
+        discard(&self.vector)
+
+
+cdef object to_array(Vector* vector, object shape, object dtype):
+    cdef Block block = Block.__new__(Block)
+    reserve(vector, 0)
+    block.vector = vector[0]
+    memset(vector, 0, sizeof(Vector))
+    return ndarray(shape, dtype, block)
+
+
+def allocate(Py_ssize_t nbytes):
+    cdef Vector vector = Vector(NULL, 0, 0)
+    if nbytes < 0:
+        raise ValueError(f"cannot allocate {nbytes} bytes")
+    extend(&vector, nbytes)
+    return to_array(&vector, nbytes, UINT8)
+
+
+def bytes_kept():
+    return kept
+
+
+def _mend_after_fork():
+    """If another thread was busy with the shelves, they may be torn: start again without them."""
+    global kept, lock
+    if PyThread_acquire_lock(lock, NOWAIT_LOCK):
+        PyThread_release_lock(lock)
+    else:
+        memset(shelves, 0, sizeof(shelves))
+        kept = 0
+        lock = PyThread_allocate_lock()
+
+
+os.register_at_fork(after_in_child=_mend_after_fork)

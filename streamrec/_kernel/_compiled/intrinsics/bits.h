@@ -1,0 +1,48 @@
+/* Unaligned loads and stores, and the compiler builtins that Cython has no words for. */
+#ifndef STREAMREC_BITS_H
+#define STREAMREC_BITS_H
+
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__ || __SIZEOF_POINTER__ != 8
+#error "the compiled kernel needs GCC or Clang, and a little-endian 64-bit CPU"
+#endif
+
+static inline uint32_t load32(const uint8_t *p) {
+    uint32_t word;
+    memcpy(&word, p, 4);
+    return word;
+}
+
+static inline uint64_t load64(const uint8_t *p) {
+    uint64_t word;
+    memcpy(&word, p, 8);
+    return word;
+}
+
+static inline void store32(uint8_t *p, uint32_t word) { memcpy(p, &word, 4); }
+static inline void store64(uint8_t *p, uint64_t word) { memcpy(p, &word, 8); }
+
+/* Both halves of the 128-bit product, so that every input bit reaches every output bit. */
+static inline uint64_t mix(uint64_t a, uint64_t b) {
+    __uint128_t product = (__uint128_t)a * b;
+    return (uint64_t)product ^ (uint64_t)(product >> 64);
+}
+
+/* Close the gaps between the low seven bits of each byte. */
+static inline uint64_t join_septets(uint64_t word) {
+    word = (word & 0x007f007f007f007full) | (word & 0x7f007f007f007f00ull) >> 1;
+    word = (word & 0x00003fff00003fffull) | (word & 0x3fff00003fff0000ull) >> 2;
+    return (word & 0x000000000fffffffull) | (word & 0x0fffffff00000000ull) >> 4;
+}
+
+/* The inverse of join_septets, for the low 56 bits. */
+static inline uint64_t spread_septets(uint64_t word) {
+    word = (word & 0x000000000fffffffull) | (word & 0x00fffffff0000000ull) << 4;
+    word = (word & 0x00003fff00003fffull) | (word & 0x0fffc0000fffc000ull) << 2;
+    return (word & 0x007f007f007f007full) | (word & 0x3f803f803f803f80ull) << 1;
+}
+
+#endif
