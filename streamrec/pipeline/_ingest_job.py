@@ -1,0 +1,261 @@
+"""The loop of `ingest`: write, commit, and after a failure abort, reopen and replay."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import itertools
+import logging
+import math
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+
+import anyio
+
+from streamrec._errors import SinkError, printable
+from streamrec.pipeline._cursor import Cursor
+from streamrec.pipeline._sink import BatchRefused, Sink, SinkContext
+from streamrec.storage._retry import backoff
+
+if TYPE_CHECKING:
+    from streamrec.decode._batch import Batch
+    from streamrec.pipeline._feed import BatchSource
+    from streamrec.pipeline._options import BatchOptions
+    from streamrec.pipeline._stats import Stats
+
+_T = TypeVar("_T")
+_logger = logging.getLogger("streamrec")
+
+CLEANUP_SECONDS = 2.0  # For each of abort and close, once the job is cancelled.
+
+
+class StopEvent(Protocol):
+    """An `asyncio.Event` or an `anyio.Event`."""
+
+    def is_set(self) -> bool: ...
+    async def wait(self) -> object: ...
+
+
+class _SinkFailed(Exception):
+    """Tells the sink's errors from the source's, which a replay would only meet again."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
+@dataclass
+class _Uncommitted:
+    cursor: Cursor | None = None
+    rows: int = 0
+    batches: int = 0
+    due: float = math.inf
+
+
+@dataclass(kw_only=True, eq=False)
+class Job:
+    source: BatchSource
+    sink: Sink
+    name: str
+    options: BatchOptions
+    stats: Stats
+    first_cursor: Callable[[], Awaitable[Cursor | None]]
+    commit_interval: float | None
+    stop: StopEvent | None
+    timeout: float | None
+    retries: int | None
+
+    _committed: Cursor | None = None
+    _uncommitted: _Uncommitted = field(default_factory=_Uncommitted)
+    _failures: int = 0
+    _batches_per_commit: float = math.inf
+    _has_read: bool = False
+    _needs_abort: bool = False
+    _waiting: anyio.CancelScope = field(default_factory=anyio.CancelScope)
+
+    async def run(self) -> None:
+        started, seconds_before = time.monotonic(), self.stats.seconds
+        failure: BaseException | None = None
+        try:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(self._watch_stop)
+                try:
+                    await self._attempts()
+                    await self._call("abort", self._abort)
+                except anyio.get_cancelled_exc_class():
+                    raise
+                except BaseException as error:  # Carried out by hand, so that no ExceptionGroup wraps it.
+                    failure = error.error if isinstance(error, _SinkFailed) else error
+                    await self._tidy("abort", self._abort)
+                tasks.cancel_scope.cancel()
+        except BaseException:
+            await self._tidy("abort", self._abort, hurry=True)
+            await self._tidy("close", self.sink.close, hurry=True)
+            raise
+        if failure is not None:
+            await self._tidy("close", self.sink.close)
+            raise failure
+        await self._within_timeout("close", self.sink.close)
+        self.stats.seconds = seconds_before + time.monotonic() - started
+
+    async def _attempts(self) -> None:
+        for attempt in itertools.count():
+            try:
+                return await self._attempt(attempt)
+            except _SinkFailed as failed:
+                error = failed.error
+            pause = self._pause_after(error)
+            await self._tidy("abort", self._abort)
+            with self._until_stop():
+                await anyio.sleep(pause)
+            if self._stopped():
+                return None
+
+    async def _attempt(self, attempt: int) -> None:
+        context = SinkContext(self.source.describe(), attempt)
+        with self._until_stop() as opening:
+            stored = await self._call("open", self.sink.open, context)
+        if opening.cancelled_caught:
+            return
+        self._reopened(stored)
+        resume = await self.first_cursor() if self._committed is None else self._committed
+        failure = None
+        async with self.source.feed(resume, self.stats, self.options) as batches:
+            try:
+                await self._pump(batches, resume)
+            except Exception as error:
+                failure = error
+        if isinstance(failure, _SinkFailed):
+            if not isinstance(failure.error, BatchRefused):
+                raise failure
+            failure = failure.error
+        await self._commit()
+        if failure is not None:
+            raise failure
+
+    def _reopened(self, stored: object) -> None:
+        if not isinstance(stored, Cursor | None):
+            raise TypeError(f"a sink's open returns a Cursor or None, not {type(stored).__name__}")
+        if stored is not None:
+            if stored == self._uncommitted.cursor:  # Only the answer to the commit was lost.
+                self._count_commit()
+            self._committed = stored
+        self._uncommitted = _Uncommitted()
+        self.stats.storage_errors.pop(self.name, None)
+
+    async def _pump(self, batches: AsyncIterator[Batch], resume: Cursor | None) -> None:
+        while not self._stopped():
+            batch = None
+            self._has_read = True
+            with self._until_stop(self._uncommitted.due):
+                batch = await anext(batches, None)
+                if batch is None:
+                    if self._uncommitted.cursor is None:  # So that `start_from` is stored in any case.
+                        self._uncommitted.cursor = self._committed or resume
+                    return
+            if batch is not None:
+                await self._write(batch)
+            if (
+                anyio.current_time() >= self._uncommitted.due
+                or self._uncommitted.batches >= self._batches_per_commit
+                or (batch is not None and batch.num_rows and self.sink.wants_commit())
+            ):
+                await self._commit()
+
+    async def _write(self, batch: Batch) -> None:
+        uncommitted, cursor, rows = self._uncommitted, batch.cursor, batch.num_rows
+        if uncommitted.cursor is None and self.commit_interval is not None:
+            uncommitted.due = anyio.current_time() + self.commit_interval
+        if rows:
+            self._needs_abort = True
+            await self._call("write", self.sink.write, batch)
+            uncommitted.rows += rows
+            uncommitted.batches += 1
+        uncommitted.cursor = cursor
+
+    async def _commit(self) -> None:
+        cursor = self._uncommitted.cursor
+        if cursor is not None and (self._uncommitted.rows or cursor != self._committed):
+            self._needs_abort = True
+            started = time.monotonic()
+            await self._call("commit", self.sink.commit, cursor)
+            self.stats.commit_seconds += time.monotonic() - started
+            self._needs_abort = False
+            self._committed = cursor
+            self._count_commit()
+        self._uncommitted = _Uncommitted()
+
+    def _count_commit(self) -> None:
+        self.stats.commits += 1
+        self.stats.rows_written += self._uncommitted.rows
+        self.stats.last_commit_time = time.time()
+        self._failures = 0
+        self._batches_per_commit *= 2
+
+    def _pause_after(self, error: Exception) -> float:
+        """Seconds to wait before replaying. Raises if there is to be no replay."""
+        message = printable(str(error) or type(error).__name__)
+        full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+        retryable = self.sink.is_retryable(error) or (full and self.options.get("follow", False))
+        if not retryable or (self.retries is not None and self._failures >= self.retries):
+            raise error
+        if self._has_read and not self.source.replayable:
+            reason = f"the sink failed ({message}), and a pipe or iterable cannot be replayed"
+            raise SinkError(reason, path=self.name) from error
+        if self._failures:
+            # A sink that fails more often than it commits would never get ahead. Start small, and double.
+            self._batches_per_commit = 1
+        pause = backoff(self._failures)
+        self._failures += 1
+        self._needs_abort = True
+        self.stats.sink_retries += 1
+        self.stats.storage_errors[self.name] = message
+        _logger.warning(
+            "%s: %s; replaying from the last commit in %.1f s", printable(self.name), message, pause
+        )
+        return pause
+
+    async def _abort(self) -> None:
+        if self._needs_abort:
+            try:
+                await self.sink.abort()
+            except Exception:
+                self._needs_abort = False
+                raise
+            self._needs_abort = False
+
+    async def _call(self, step: str, method: Callable[..., Awaitable[_T]], *args: Any) -> _T:
+        try:
+            return await self._within_timeout(step, method, *args)
+        except Exception as error:
+            raise _SinkFailed(error) from None
+
+    async def _within_timeout(self, step: str, method: Callable[..., Awaitable[_T]], *args: Any) -> _T:
+        with anyio.move_on_after(self.timeout):
+            return await method(*args)
+        reason = f"the sink's {step} did not return in {self.timeout:g} s (sink_timeout)"
+        raise TimeoutError(errno.ETIMEDOUT, reason)
+
+    async def _tidy(self, step: str, method: Callable[[], Awaitable[None]], *, hurry: bool = False) -> None:
+        """Abort or close while another error is on its way out, which nothing here may hide."""
+        try:
+            with anyio.fail_after(CLEANUP_SECONDS if hurry else self.timeout, shield=hurry):
+                await method()
+        except Exception as error:
+            _logger.warning("%s: the sink's %s failed: %r", printable(self.name), step, error)
+
+    def _stopped(self) -> bool:
+        return self.stop is not None and self.stop.is_set()
+
+    @contextlib.contextmanager
+    def _until_stop(self, deadline: float = math.inf) -> Iterator[anyio.CancelScope]:
+        with anyio.CancelScope(deadline=deadline) as self._waiting:
+            if self._stopped():
+                self._waiting.cancel()
+            yield self._waiting
+
+    async def _watch_stop(self) -> None:
+        if self.stop is not None:
+            await self.stop.wait()
+            self._waiting.cancel()

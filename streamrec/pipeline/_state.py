@@ -1,0 +1,114 @@
+"""A commit log driven from the event loop, and `state=`: that log kept for a sink that has none."""
+
+from __future__ import annotations
+
+import asyncio
+import collections
+import threading
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, TypeVar
+
+from streamrec._threads import call_into, io_pool
+from streamrec.pipeline._commit_log import CommitLog
+from streamrec.pipeline._sink import Sink, SinkContext
+from streamrec.storage._destination import Destination
+from streamrec.storage._destination_lock import WriterLock
+
+if TYPE_CHECKING:
+    from streamrec.decode._batch import Batch
+    from streamrec.pipeline._cursor import Cursor
+
+_T = TypeVar("_T")
+
+LEASE_TIMEOUT = 30.0
+
+
+class LogThread:
+    """Runs one job's blocking work on a destination, strictly in order.
+
+    A call that outlives its timeout holds back the later ones. So it cannot race with the recovery that
+    follows it, and a hung mount costs one thread however often the job retries.
+    """
+
+    def __init__(
+        self,
+        destination: Destination,
+        format: str,
+        *,
+        lease_only: bool = False,
+        lease_timeout: float = LEASE_TIMEOUT,
+    ) -> None:
+        lock = WriterLock(destination, lease_only=lease_only, lease_timeout=lease_timeout)
+        self.log = CommitLog(destination, format, lock)
+        self._closing = threading.Event()
+        self._calls: collections.deque[Callable[[], None]] = collections.deque()
+        self._calls_lock = threading.Lock()
+
+    def run(self, function: Callable[..., _T], *args: object) -> asyncio.Future[_T]:
+        """Call `function` after all earlier calls. Cancelling the result drops a call that has not begun."""
+        future: asyncio.Future[_T] = asyncio.get_running_loop().create_future()
+        with self._calls_lock:
+            self._calls.append(lambda: call_into(future, function, args))
+            if len(self._calls) == 1:
+                io_pool.start(self._work)
+        return future
+
+    async def open(self) -> None:
+        await self.run(self.log.open, self._closing)
+
+    async def close(self) -> None:
+        self._closing.set()
+        await asyncio.shield(self.run(self.log.close))
+
+    def _work(self) -> None:
+        while True:
+            self._calls[0]()
+            with self._calls_lock:
+                self._calls.popleft()
+                if not self._calls:
+                    return
+
+
+class SinkWithState(Sink):
+    """Stores the cursor after each commit of another sink. A crash between the two repeats records."""
+
+    def __init__(self, sink: Sink, state: Destination) -> None:
+        self._sink = sink
+        self._thread = LogThread(state, "state")
+        self._log_failure: OSError | None = None
+
+    async def open(self, context: SinkContext) -> Cursor | None:
+        await self._use_log(self._thread.open())
+        own = await self._sink.open(context)
+        return self._thread.log.state.cursor if own is None else own
+
+    async def write(self, batch: Batch) -> None:
+        await self._sink.write(batch)
+
+    async def commit(self, cursor: Cursor) -> None:
+        await self._sink.commit(cursor)
+        await self._use_log(self._thread.run(self._thread.log.commit, cursor))
+
+    async def abort(self) -> None:
+        await self._sink.abort()
+
+    async def close(self) -> None:
+        try:
+            await self._sink.close()
+        finally:
+            await self._thread.close()
+
+    def wants_commit(self) -> bool:
+        return self._sink.wants_commit()
+
+    def is_retryable(self, error: Exception) -> bool:
+        if error is self._log_failure:
+            return super().is_retryable(error) or self._thread.log.is_outage(error)
+        return self._sink.is_retryable(error)
+
+    async def _use_log(self, call: Awaitable[None]) -> None:
+        try:
+            await call
+        except OSError as error:
+            self._log_failure = error
+            raise

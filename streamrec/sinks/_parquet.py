@@ -1,0 +1,108 @@
+"""The Parquet sink, and the union schema that it publishes."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+from collections.abc import Mapping
+from typing import Any, Unpack
+
+from streamrec._errors import SinkError
+from streamrec._extras import needs_extra
+from streamrec.decode._batch import Batch
+from streamrec.pipeline._commit_log_reader import load
+from streamrec.sinks._forms import Form
+from streamrec.sinks._parts import PartEncoder, PartOptions, PartSink
+from streamrec.sinks._schema import stored_forms
+from streamrec.storage._destination import LOG_FOLDER, Spool, open_destination
+
+# Its name has no ".parquet", so that a reader who globs the whole tree does not take it for data.
+SCHEMA_FILE = f"{LOG_FOLDER}/_common_metadata"
+_COMPRESSIONS = ("none", "snappy", "lz4", "zstd", "gzip", "brotli")
+
+
+def _parquet() -> Any:
+    with needs_extra("arrow", "Parquet"):
+        import pyarrow.parquet
+    return pyarrow.parquet
+
+
+class Parquet(PartSink):
+    """Writes `part-*.parquet` files under `dest`, every record exactly once. Needs the `arrow` extra.
+
+    `compression` is "snappy", "zstd", "lz4", "gzip", "brotli" or None. The other options are those of
+    `Safetensors`. Read the folder with `arrow_schema(dest)`, to see the columns that came late.
+    """
+
+    def __init__(
+        self,
+        dest: str | os.PathLike[str],
+        *,
+        compression: str | None = "snappy",
+        **options: Unpack[PartOptions],
+    ) -> None:
+        self._compression = str(compression).lower()
+        if self._compression not in _COMPRESSIONS:
+            raise ValueError(f"compression must be one of {', '.join(_COMPRESSIONS)}, not {compression!r}")
+        super().__init__(dest, "parquet", **options)
+        _parquet()
+
+    def _encoder(self, spool: Spool) -> PartEncoder:
+        return _Encoder(spool, self._compression)
+
+    def _before_publishing(self, forms: Mapping[str, Form]) -> None:
+        if not forms:
+            return
+        content = io.BytesIO()
+        _parquet().write_metadata(_schema_of(forms), content)
+        with contextlib.suppress(FileNotFoundError):
+            if self._destination.read(SCHEMA_FILE) == content.getvalue():
+                return
+        self._destination.delete(SCHEMA_FILE)
+        self._destination.create(SCHEMA_FILE, content.getvalue())
+
+
+def arrow_schema(dest: str | os.PathLike[str]) -> Any:
+    """The `pyarrow.Schema` with every column of every part in `dest`. It blocks.
+
+    pyarrow takes a folder's columns from its first file, so give it this one:
+    `pyarrow.parquet.read_table(dest, schema=arrow_schema(dest))`.
+    """
+    destination = open_destination(dest)
+    state = load(destination, with_cursor=False).state
+    if not state.entries:
+        raise SinkError("it has no commit yet", path=destination.path)
+    return _schema_of(stored_forms(state, destination.path))
+
+
+def _schema_of(forms: Mapping[str, Form]) -> Any:
+    return Batch({name: form.blank(0) for name, form in forms.items()}, 0).to_arrow().schema
+
+
+class _Encoder(PartEncoder):
+    def __init__(self, spool: Spool, compression: str) -> None:
+        self._spool = spool
+        self._compression = compression
+        self._writer: Any = None
+
+    def accepts(self, chunk: Batch) -> bool:
+        return bool(self._writer.schema.names == list(chunk))
+
+    def add(self, chunk: Batch) -> None:
+        rows = chunk.to_arrow()
+        if self._writer is None:
+            self._writer = _parquet().ParquetWriter(
+                self._spool, rows.schema, compression=self._compression, use_dictionary=False
+            )
+        self._writer.write_batch(rows, row_group_size=chunk.num_rows)
+
+    def finish(self) -> None:
+        self._writer.close()
+
+    def discard(self) -> None:
+        if self._writer is not None:
+            try:
+                self._writer.close()
+            finally:
+                self._writer.is_open = False  # Or it tries again when it is collected.

@@ -1,0 +1,113 @@
+"""What may change between the runs and batches of one destination: columns may be added, and no more."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from streamrec._errors import SinkError
+from streamrec.decode._batch import Batch
+from streamrec.decode._columns import Column, Masked, concat_columns
+from streamrec.pipeline._commit_log_format import LogState
+from streamrec.pipeline._sink import BatchRefused
+from streamrec.sinks._forms import Form, form_of, is_untyped
+
+_SPEC_GROUPS = ("features", "context", "sequence")
+
+
+def stored_forms(state: LogState, path: str) -> dict[str, Form]:
+    try:
+        return {name: Form.from_json(fields) for name, fields in state.columns.items()}
+    except (KeyError, TypeError, ValueError) as error:
+        raise SinkError(f"its commit log has a malformed column ({error!r})", path=path) from error
+
+
+def check_schema(stored: Mapping[str, Any], schema: Mapping[str, Any], path: str) -> None:
+    """Raise SinkError unless `schema` is `stored` with features added."""
+    if differences := list(_differences(stored, schema)):
+        raise SinkError(
+            f"it was written with another schema: {'; '.join(differences)}. Only adding columns is accepted."
+            " To change more, write to a new destination with start_from (--start-from) set to this one",
+            path=path,
+        )
+
+
+def _differences(stored: Mapping[str, Any], schema: Mapping[str, Any]) -> Iterator[str]:
+    for key in {"decoder": None, **stored, **schema}:
+        old, new = stored.get(key), schema.get(key)
+        if old == new:
+            continue
+        if key not in _SPEC_GROUPS:
+            yield f"the {key} was {_show(old)} and is now {_show(new)}"
+            if key == "decoder":
+                return
+        elif isinstance(old, dict) and isinstance(new, dict):
+            for name, spec in old.items():
+                if name not in new:
+                    yield f"{name!r} is missing"
+                elif new[name] != spec:
+                    yield f"{name!r} was {_show(spec)} and is now {_show(new[name])}"
+        else:
+            yield "it had no spec and now has one" if old is None else "it had a spec and now has none"
+
+
+def _show(value: Any) -> str:
+    if isinstance(value, dict) and "spec" in value:
+        return f"{value['spec']}({', '.join(f'{k}={_show(v)}' for k, v in value.items() if k != 'spec')})"
+    return json.dumps(value, ensure_ascii=False)
+
+
+class ColumnSet:
+    """Every column that a destination has seen. It checks each batch before the sink takes it."""
+
+    def __init__(
+        self,
+        forms: dict[str, Form],
+        schema: Mapping[str, Any],
+        path: str,
+        check_new: Callable[[Mapping[str, Form]], None],
+    ) -> None:
+        self.forms = forms  # Replaced and never changed, so that a thread may keep it.
+        self._declared = {name for group in _SPEC_GROUPS for name in schema.get(group) or ()}
+        self._path = path
+        self._check_new = check_new
+
+    def admit(self, batch: Batch) -> Batch:
+        """Learn the columns of `batch`, and return it as it is to be stored. Raises BatchRefused."""
+        columns, changed = {}, {}
+        for name, column in batch.items():
+            form, known = form_of(column), self.forms.get(name)
+            if form != known:
+                if name not in self._declared and is_untyped(column):
+                    continue
+                if known is not None and form.without_masks() != known.without_masks():
+                    raise BatchRefused(
+                        f"column {name!r} was {known} and is now {form}. A column keeps its type:"
+                        " leave it out with a spec, convert it in a transform, or use a new destination",
+                        path=self._path,
+                    )
+                if known is None or form.kind == "masked":
+                    changed[name] = form
+            columns[name] = column
+        forms = {**self.forms, **changed} if changed else self.forms
+        if changed:
+            self._check_new(forms)
+        if not forms:
+            raise BatchRefused("rows without any column cannot be stored; give a spec", path=self._path)
+        self.forms = forms
+        return Batch(columns, batch.num_rows)
+
+
+def join_rows(batches: Sequence[Batch], forms: Mapping[str, Form]) -> Batch:
+    """One batch with all the rows of `batches`, and every column of `forms`."""
+    rows = sum(batch.num_rows for batch in batches)
+    columns: dict[str, Column] = {}
+    for name, form in forms.items():
+        column = concat_columns([b[name] if name in b else form.absent(b.num_rows) for b in batches])
+        if form.kind == "masked" and form_of(column).kind != "masked":
+            column = Masked(column, np.ones(rows, bool))
+        columns[name] = column
+    return Batch(columns, rows)

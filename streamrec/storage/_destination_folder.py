@@ -1,0 +1,130 @@
+"""A destination on a local disk or a mount."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from streamrec.storage._destination import CHUNK_SIZE, LOG_FOLDER, Destination, Spool
+
+UNSUPPORTED = frozenset({errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL})
+_FORBIDDEN = UNSUPPORTED | {errno.EPERM, errno.EACCES, errno.EXDEV}
+_SHARED_FILE_SYSTEMS = frozenset(
+    "9p afs beegfs ceph cifs fuse glusterfs gpfs lustre nfs nfs4 smb3 smbfs vboxsf virtiofs wekafs".split()  # noqa: SIM905
+)
+
+
+class Folder(Destination):
+    def __init__(self, path: str) -> None:
+        self.path = os.path.abspath(path)
+
+    def local_folder(self) -> str | None:
+        folder = self.path_of(LOG_FOLDER)
+        return None if _file_system(folder) in _SHARED_FILE_SYSTEMS else folder
+
+    def prepare(self, *, create: bool) -> None:
+        folder = Path(self.path_of(LOG_FOLDER))
+        if folder.is_dir():
+            return
+        if not create:
+            raise OSError(errno.ENOTCONN, "the destination has vanished; is it still mounted?", self.path)
+        new = [folder, *(parent for parent in folder.parents if not parent.exists())]
+        folder.mkdir(parents=True, exist_ok=True)
+        for made in new:
+            _sync_folder(str(made.parent))
+
+    def names(self, folder: str = "") -> list[str]:
+        try:
+            return os.listdir(self.path_of(folder))
+        except FileNotFoundError:
+            return []
+
+    def exists(self, name: str) -> bool:
+        try:
+            os.lstat(self.path_of(name))  # os.path.exists would take a failing mount for absence.
+        except FileNotFoundError:
+            return False
+        return True
+
+    def chunks(self, name: str) -> Iterator[bytes]:
+        with open(self.path_of(name), "rb", buffering=0) as file:
+            yield from iter(lambda: file.read(CHUNK_SIZE), b"")
+
+    def create(self, name: str, data: bytes) -> None:
+        self._write(name, [data])
+
+    def delete(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(self.path_of(name))
+
+    def spool(self, name: str, scratch_folder: str | None = None) -> Spool:
+        return _FileSpool(self.path_of(name))
+
+    def move(self, name: str, new_name: str) -> None:
+        try:
+            os.rename(self.path_of(name), self.path_of(new_name))
+        except OSError as error:
+            if error.errno not in _FORBIDDEN:
+                raise
+            self._write(new_name, self.chunks(name))
+            self.delete(name)
+        else:
+            _sync_folder(os.path.dirname(self.path_of(new_name)))
+
+    def _write(self, name: str, chunks: Iterable[bytes]) -> None:
+        spool = self.spool(name)
+        try:
+            for chunk in chunks:
+                spool.write(chunk)
+            spool.finish()
+        except OSError as error:
+            # After a failed fsync the page cache still shows a whole file, which nobody may trust.
+            with contextlib.suppress(OSError):
+                spool.close()
+            with contextlib.suppress(OSError):
+                self.delete(name)
+            error.filename = error.filename or self.path_of(name)
+            raise
+
+
+class _FileSpool(Spool):
+    def __init__(self, path: str) -> None:
+        super().__init__(open(path, "xb"))  # noqa: SIM115
+        self._folder = os.path.dirname(path)
+
+    def _store(self) -> None:
+        # Some mounts upload at fsync and some at close, so both results count.
+        _sync(self._file.fileno(), UNSUPPORTED)
+        self._file.close()
+        _sync_folder(self._folder)
+
+
+def _sync(descriptor: int, harmless: frozenset[int]) -> None:
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in harmless:
+            raise
+
+
+def _sync_folder(path: str) -> None:
+    with contextlib.suppress(PermissionError):  # Windows cannot open a folder.
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            _sync(descriptor, _FORBIDDEN)
+        finally:
+            os.close(descriptor)
+
+
+def _file_system(path: str) -> str | None:
+    """The type of the file system that holds `path`, without a FUSE subtype. Only Linux tells."""
+    device = os.stat(path).st_dev
+    with contextlib.suppress(FileNotFoundError):
+        for line in Path("/proc/self/mountinfo").read_text(errors="replace").split("\n"):
+            fields = line.split(" ")
+            if fields[2:3] == [f"{os.major(device)}:{os.minor(device)}"]:
+                return fields[fields.index("-", 6) + 1].partition(".")[0]
+    return None
