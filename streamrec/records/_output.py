@@ -1,0 +1,128 @@
+"""Writing framed records to a file: compressing them in members, and noting what an index needs."""
+
+from __future__ import annotations
+
+import errno
+import io
+import struct
+import zlib
+from array import array
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamrec import _kernel
+from streamrec.records._codecs import PLAIN
+from streamrec.records._header import FRAME_OVERHEAD
+from streamrec.records._index import Index, Stamp
+
+MEMBER_SIZE = 1 << 20
+LEVELS = {PLAIN: range(0), "gzip": range(10), "zlib": range(10), "zstd": range(1, 23)}
+
+# TensorFlow silently drops the rest of a gzip file when a read ends just before the end of a member, so
+# that the next one inflates to nothing. Its reads are multiples of _READ_UNIT, so a comment in the
+# header moves a member's end out of the first _UNSAFE_END bytes of each.
+_READ_UNIT = 4096
+_UNSAFE_END = 64
+_GZIP_OVERHEAD = 18
+
+
+class FrameOutput:
+    """Frames on their way into `file`. Members end at record boundaries and are never empty."""
+
+    def __init__(self, file: IO[bytes], codec: str, level: int | None, *, indexed: bool) -> None:
+        self._file = file
+        self._codec = codec
+        self._level = level
+        self._indexed = indexed
+        self._compressor: Any = None
+        self._member: list[NDArray[np.uint8]] = []
+        self._member_start = self._size = self._stored_size = self._crc = 0
+        self._offsets = array("q", [0])
+        self._members = array("q")
+        if codec == "zlib":
+            self._compressor = self._deflater(zlib.MAX_WBITS)
+        elif codec == "zstd":
+            import zstandard
+
+            self._compressor = zstandard.ZstdCompressor(level or 3, write_checksum=True)
+
+    def write(self, buffers: tuple[Any, ...], spans: NDArray[np.int64]) -> None:
+        """Frame and write the payloads that `spans` locates."""
+        ends = self._size + np.cumsum(spans[:, 2] + FRAME_OVERHEAD)
+        if self._indexed:
+            self._offsets.frombytes(ends.tobytes())
+        first = 0
+        while first < len(spans):
+            last = int(ends.searchsorted(self._member_start + MEMBER_SIZE)) + 1
+            self._member.append(_kernel.write_frames(buffers, spans[first:last]))
+            self._size += len(self._member[-1])
+            if self._codec == PLAIN or self._size - self._member_start >= MEMBER_SIZE:
+                self._end_member()
+            first = last
+
+    def flush(self) -> None:
+        """Hand every record to the operating system, in a form that readers can decode."""
+        self._end_member()
+        if self._codec == "zlib":
+            self._put(self._compressor.flush(zlib.Z_SYNC_FLUSH))
+        self._file.flush()
+
+    def finish(self) -> None:
+        self._end_member()
+        if self._codec == "zlib":
+            self._put(self._compressor.flush())
+        elif self._codec != PLAIN and not self._stored_size:
+            self._put(self._compress(b""))
+        self._file.flush()
+
+    def index(self, sampled_crc: int) -> Index:
+        offsets, members = np.array(self._offsets, np.int64), np.array(self._members, np.int64)
+        return Index(
+            self._codec, offsets, members.reshape(-1, 2), Stamp(self._stored_size, sampled_crc, self._crc)
+        )
+
+    def _end_member(self) -> None:
+        if not self._member:
+            return
+        frames = (self._member[0] if len(self._member) == 1 else np.concatenate(self._member)).data
+        if self._indexed and self._codec in ("gzip", "zstd"):
+            self._members.extend((self._stored_size, self._member_start))
+        self._member, self._member_start = [], self._size
+        self._put(frames if self._codec == PLAIN else self._compress(frames))
+
+    def _compress(self, frames: bytes | memoryview) -> bytes:
+        if self._codec != "gzip":
+            compressed: bytes = self._compressor.compress(frames)
+            return compressed
+        from isal import isal_zlib
+
+        deflater = self._deflater(-zlib.MAX_WBITS)
+        body = deflater.compress(frames) + deflater.flush()
+        past_read = (self._stored_size + len(body) + _GZIP_OVERHEAD - 1) % _READ_UNIT
+        is_unsafe = past_read < _UNSAFE_END and self._stored_size + len(body) + _GZIP_OVERHEAD > _READ_UNIT
+        comment = b" " * _UNSAFE_END + b"\0" if is_unsafe else b""
+        header = struct.pack("<3sBIBB", b"\x1f\x8b\x08", 0x10 if comment else 0, 0, 0, 0xFF)
+        trailer = struct.pack("<II", isal_zlib.crc32(frames), len(frames) & 0xFFFFFFFF)
+        return b"".join((header, comment, body, trailer))
+
+    def _deflater(self, window_bits: int) -> Any:
+        if self._level is not None:
+            return zlib.compressobj(self._level, wbits=window_bits)
+        from isal import isal_zlib
+
+        return isal_zlib.compressobj(wbits=window_bits)
+
+    def _put(self, data: bytes | memoryview) -> None:
+        self._stored_size += len(data)
+        if self._indexed:
+            self._crc = _kernel.crc32c(data, self._crc)
+        rest = memoryview(data)
+        while rest:
+            count = self._file.write(rest)
+            if not isinstance(self._file, io.RawIOBase):  # Only unbuffered files write in part.
+                return
+            if not count:
+                raise BlockingIOError(errno.EAGAIN, "the file takes no more bytes without blocking")
+            rest = rest[count:]

@@ -1,0 +1,279 @@
+"""Random access to the records of one file, and writing the index that makes it quick."""
+
+from __future__ import annotations
+
+import operator
+import os
+import threading
+from array import array
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import Any, Literal, Self, SupportsIndex, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamrec._errors import CorruptError, DataLossError, Error, TruncatedError
+from streamrec.records import _index
+from streamrec.records._bundle import Bundle, Position, Signal
+from streamrec.records._codecs import PLAIN, normalize_compression
+from streamrec.records._detect import detect_codec
+from streamrec.records._header import FRAME_OVERHEAD, HEADER_SIZE, payload_is_intact, payload_length
+from streamrec.records._index import Index, Stamp
+from streamrec.records._reader import DEFAULT_MAX_RECORD_SIZE, FrameReader, record_too_large
+from streamrec.records._text_index import format_text_index, parse_text_index
+from streamrec.storage import _blocking
+from streamrec.storage._blocking import RandomFile
+from streamrec.storage._urls import Location
+
+_BUNDLE_SIZE = 1 << 20
+
+
+def build_index(
+    file: RandomFile,
+    compression: str | None = "auto",
+    max_record_size: int = DEFAULT_MAX_RECORD_SIZE,
+    *,
+    verify: bool = False,
+    on_progress: Callable[[int], object] | None = None,
+) -> Index:
+    """Walk a file's frames. The index's stamp holds only the size."""
+    members, offsets = array("q"), []
+    reader = FrameReader(
+        file.as_input(),
+        file.path,
+        compression=compression,
+        verify=verify,
+        max_record_size=max_record_size,
+        on_member=lambda *pair: members.extend(pair),
+    )
+    while (found := reader.read(_BUNDLE_SIZE)) is not Signal.END:
+        if isinstance(found, Bundle):
+            offsets.append(found.spans[:, 1] + (found.base - HEADER_SIZE))
+        if on_progress:
+            on_progress(reader.input.position)
+    return Index(
+        reader.codec or PLAIN,
+        np.concatenate([*offsets, [reader.position.offset]]).astype(np.int64, copy=False),
+        np.array(members, np.int64).reshape(-1, 2),
+        Stamp(reader.input.position, 0, 0),
+    )
+
+
+def write_index(
+    path: Location,
+    to: Location | None = None,
+    *,
+    format: Literal["streamrec", "dali"] = "streamrec",
+    compression: str | None = "auto",
+    max_record_size: int = DEFAULT_MAX_RECORD_SIZE,
+    on_progress: Callable[[int], object] | None = None,
+) -> int:
+    """Check every CRC of a record file, write its offset index, and return the number of records.
+
+    The index goes to `to`. By default that is `<path>.srindex`, where readers look for it, or `<path>.idx`
+    in the "dali" format, which only describes uncompressed files. `on_progress` gets the stored bytes read.
+    """
+    if format not in ("streamrec", "dali"):
+        raise ValueError(f"format must be 'streamrec' or 'dali', not {format!r}")
+    if to is None:
+        to = _blocking.with_suffix(path, ".idx" if format == "dali" else _index.SUFFIX)
+    if os.fspath(to) == os.fspath(path) or (
+        os.path.exists(to) and os.path.exists(path) and os.path.samefile(to, path)
+    ):
+        raise ValueError(f"the index would overwrite its own file, {_blocking.display(path)}")
+    with _blocking.open_random(path) as file:
+        if format == "dali" and (codec := detect_codec(file)) != PLAIN:
+            raise ValueError(f"a DALI index needs an uncompressed file, and {file.path} is {codec}")
+        index = build_index(file, compression, max_record_size, verify=True, on_progress=on_progress)
+        if index.stamp.size != file.size:
+            raise Error("the file changed while it was being indexed", path=file.path)
+        if format == "dali":
+            data = format_text_index(index.offsets)
+        else:
+            data = replace(
+                index, stamp=Stamp(file.size, _index.sampled_crc(file), _index.whole_crc(file))
+            ).to_bytes()
+    _index.replace_file(to, data)
+    return len(index)
+
+
+class RecordFile:
+    """The records of one file or URL, by number: `len(file)`, `file[i]`, `file[a:b]` and `take`.
+
+    It uses `index` (ours or DALI's), else `<path>.srindex`, else an index that it builds in memory when
+    first needed. A record of a plain file costs one read; of a compressed one, inflating its member up to
+    it. Threads and forked children may share a RecordFile, and it pickles.
+    """
+
+    def __init__(
+        self,
+        path: Location,
+        *,
+        index: Location | None = None,
+        compression: str | None = "auto",
+        verify: bool = True,
+        max_record_size: int = DEFAULT_MAX_RECORD_SIZE,
+    ) -> None:
+        self.path = _blocking.display(path)
+        self._location = path if _blocking.is_url(path) else os.path.abspath(path)
+        self._compression = normalize_compression(compression)
+        self._verify = verify
+        self._max_record_size = max_record_size
+        self._index: Index | None = None
+        self._listed: NDArray[np.int64] | None = None  # The (offset, size) rows of a text index.
+        self._closed = False
+        self._process: _Handles | None = None
+        try:
+            file = self._handles().file
+            if index is not None:
+                self._adopt(index, file)
+        except BaseException:
+            self.close()
+            raise
+
+    def __len__(self) -> int:
+        return len(self._full_index() if self._listed is None else self._listed)
+
+    @overload
+    def __getitem__(self, which: SupportsIndex) -> bytes: ...
+    @overload
+    def __getitem__(self, which: slice) -> list[bytes]: ...
+    def __getitem__(self, which: SupportsIndex | slice) -> bytes | list[bytes]:
+        if isinstance(which, slice):
+            return self.take(range(*which.indices(len(self))))
+        return self._read(self._number(which))
+
+    def __iter__(self) -> Iterator[bytes]:
+        return map(self._read, range(len(self)))
+
+    def take(self, indices: Iterable[SupportsIndex]) -> list[bytes]:
+        """The records at `indices`. They are read in file order, so no member is inflated twice."""
+        numbers = [self._number(which) for which in indices]
+        found = {number: self._read(number) for number in sorted(set(numbers), key=self._frame)}
+        return [found[number] for number in numbers]
+
+    def close(self) -> None:
+        """Close the file. Reading afterwards is a ValueError."""
+        self._closed = True
+        handles, self._process = self._process, None
+        if handles:
+            handles.file.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_process": None}
+
+    def __repr__(self) -> str:
+        return f"RecordFile({self.path!r})"
+
+    def _handles(self) -> _Handles:
+        if self._closed:
+            raise ValueError(f"{self!r} is closed")
+        handles = self._process
+        if handles is None or handles.pid != os.getpid():
+            handles = self._process = _Handles(_blocking.open_random(self._location))
+        return handles
+
+    def _full_index(self) -> Index:
+        if self._index is None:
+            handles = self._handles()
+            with handles.lock:
+                if self._index is None:
+                    stored = _index.load_index(self._location)
+                    if stored is None or self._compression not in ("auto", stored.codec):
+                        stored = build_index(handles.file, self._compression, 1 << 62)
+                    self._index = stored
+        return self._index
+
+    def _adopt(self, location: Location, file: RandomFile) -> None:
+        data, name = _blocking.read_bytes(location), _blocking.display(location)
+        if data.startswith(_index.MAGIC):
+            self._index = _index.parse_index(data, name)
+            _index.check_belongs(self._index, location, file, self._location)
+            return
+        self._listed = parse_text_index(data, name)
+        if (codec := detect_codec(file)) != PLAIN:
+            raise ValueError(f"a DALI index needs an uncompressed file, and {self.path} is {codec}")
+        for offset, size in self._listed[:1].tolist() + self._listed[-1:].tolist():
+            length = payload_length(file.read_at(offset, HEADER_SIZE))
+            is_cut_tail = offset < file.size <= offset + size
+            if length != size - FRAME_OVERHEAD and not is_cut_tail:
+                raise CorruptError(
+                    f"the index is stale, or belongs to another file than {self.path}", path=name
+                )
+
+    def _number(self, which: SupportsIndex) -> int:
+        number, count = operator.index(which), len(self)
+        if not -count <= number < count:
+            raise IndexError(f"record {number} is out of range: {self.path} has {count}")
+        return number % count
+
+    def _frame(self, number: int) -> tuple[int, int]:
+        if self._listed is None:
+            return self._full_index().frame(number)
+        offset, size = self._listed[number].tolist()
+        return offset, size
+
+    def _read(self, number: int) -> bytes:
+        offset, size = self._frame(number)
+        length, handles = size - FRAME_OVERHEAD, self._handles()
+        place: dict[str, Any] = {
+            "path": self.path,
+            "offset": offset,
+            "index": number if self._listed is None else None,
+        }
+        if length > self._max_record_size:
+            raise record_too_large(length, self._max_record_size, **place)
+        if self._index is None or self._index.codec == PLAIN:
+            frame = memoryview(bytearray(max(0, min(size, handles.file.size - offset))))
+            frame = frame[: handles.file.readinto_at(offset, frame)]
+        else:
+            frame = self._inflate(handles, self._index, Position(offset, number), size)
+        found = payload_length(frame)
+        error: DataLossError
+        if found == length and len(frame) == size:
+            if not self._verify or payload_is_intact(frame):
+                return bytes(frame[HEADER_SIZE:-4])
+            error = CorruptError("the payload does not match its CRC", **place)
+        elif len(frame) < size or (
+            self._listed is not None and offset + FRAME_OVERHEAD + (found or 0) > handles.file.size
+        ):
+            error = TruncatedError("the file ends before this record does", **place)
+        else:
+            error = CorruptError("the header is damaged, or the index is stale or of another file", **place)
+        raise error
+
+    def _inflate(self, handles: _Handles, index: Index, frame: Position, size: int) -> memoryview:
+        """Each thread keeps its reader and last bundle, so that reading forward inflates the file once."""
+        reader, bundle = vars(handles.thread).pop("recent", (None, None))
+        if not (bundle and bundle.start.offset <= frame.offset < bundle.end.offset):
+            if not (reader and index.member_at(frame.offset)[1] <= reader.position.offset <= frame.offset):
+                source = handles.file.as_input()
+                reader = FrameReader(
+                    source, self.path, verify=False, max_record_size=1 << 62, start=frame, index=index
+                )
+            while reader.pass_over(offset=frame.offset) is Signal.AGAIN:
+                pass
+            while (bundle := reader.read(size)) is Signal.AGAIN:
+                pass
+            if not isinstance(bundle, Bundle) or bundle.start.offset != frame.offset:
+                return memoryview(bytes(size))
+        handles.thread.recent = reader, bundle
+        start = frame.offset - bundle.base
+        return memoryview(bundle.buffer)[start : min(start + size, bundle.end.offset - bundle.base)]
+
+
+class _Handles:
+    """What a process cannot share with its children."""
+
+    def __init__(self, file: RandomFile) -> None:
+        self.pid = os.getpid()
+        self.file = file
+        self.lock = threading.Lock()
+        self.thread = threading.local()

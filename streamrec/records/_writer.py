@@ -1,0 +1,212 @@
+"""RecordWriter, for blocking and async use."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import io
+import os
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import IO, Any, Self
+
+import numpy as np
+
+from streamrec._threads import io_pool
+from streamrec.records import _index
+from streamrec.records._codecs import normalize_compression
+from streamrec.records._output import LEVELS, MEMBER_SIZE, FrameOutput
+from streamrec.storage import _blocking
+
+Payload = bytes | bytearray | memoryview
+
+_COST_OF_A_RECORD = 64
+
+
+class RecordWriter:
+    """Writes a TFRecord file to a local path, or to a binary file object that it leaves open.
+
+    `compression` is None, "gzip", "zlib" or "zstd" (which TensorFlow cannot read). `level` is the codec's;
+    by default a fast one. `index` says whether closing writes `<path>.srindex`; by default it does for gzip
+    and zstd. Records are buffered until `flush` or `close`. After a failure every call raises, since
+    records may be missing from the file.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str] | IO[bytes],
+        compression: str | None = None,
+        *,
+        level: int | None = None,
+        index: bool | None = None,
+    ) -> None:
+        self._codec = normalize_compression(compression)
+        if self._codec not in LEVELS:
+            raise ValueError(f"cannot write compression {compression!r}: choose from {', '.join(LEVELS)}")
+        if level is not None and level not in LEVELS[self._codec]:
+            raise ValueError(f"compression {self._codec!r} has no level {level!r}")
+        self._path: str | None = None
+        self._file: IO[bytes] | None = None
+        if isinstance(path, str | os.PathLike):
+            if _blocking.is_url(path):
+                raise ValueError("RecordWriter writes local files. For a URL, ingest to sinks.TFRecord")
+            self._path = os.path.abspath(path)
+        elif not hasattr(path, "write") or isinstance(path, io.TextIOBase):
+            raise TypeError(f"expected a path or a binary file, not {type(path).__name__}")
+        elif index:
+            raise ValueError("index=True needs a path")
+        else:
+            self._file = path
+        self._level = level
+        self._indexed = bool(self._path) and (self._codec in ("gzip", "zstd") if index is None else index)
+        self._output: FrameOutput | None = None
+        # Callers append, and whoever holds the lock writes. So order survives cancellation and concurrency.
+        self._queue: deque[Any] = deque()
+        self._queued_size = 0
+        self._lock = threading.Lock()
+        self._closed = False
+        self._failure: BaseException | None = None
+
+    def write(self, data: Payload) -> None:
+        """Append one record."""
+        if self._enqueue(data) or not self._output:
+            self._drain()
+
+    def write_many(self, records: Iterable[Payload]) -> None:
+        """Append records. A `Bytes` column, as `encode_examples` gives, is the quick way."""
+        if self._enqueue_column(records):
+            self._drain()
+            return
+        for data in records:
+            self.write(data)
+
+    def flush(self) -> None:
+        """Make every record so far readable by others. It ends a member, so use it sparingly."""
+        self._check_open()
+        with self._writing() as output:
+            output.flush()
+
+    def close(self) -> None:
+        """Finish the file and write its index. Raises if storage reports that anything was lost."""
+        if self._closed:
+            return
+        self._closed = True
+        try:
+            with self._writing() as output:
+                output.finish()
+        finally:
+            if self._path and self._file:
+                self._file.close()
+        if self._indexed and self._path and os.path.isfile(self._path):
+            with _blocking.open_random(self._path) as file:
+                index = output.index(_index.sampled_crc(file))
+            _index.replace_file(self._path + _index.SUFFIX, index.to_bytes())
+
+    async def awrite(self, data: Payload) -> None:
+        """`write`, off the event loop. The record is kept even if the wait is cancelled."""
+        if self._enqueue(data):
+            await io_pool.run(self._drain)
+
+    async def awrite_many(self, records: Iterable[Payload]) -> None:
+        """`write_many`, off the event loop."""
+        if self._enqueue_column(records):
+            await io_pool.run(self._drain)
+            return
+        for data in records:
+            await self.awrite(data)
+
+    async def aflush(self) -> None:
+        """`flush`, off the event loop."""
+        await io_pool.run(self.flush)
+
+    async def aclose(self) -> None:
+        """`close`, off the event loop. If the wait is cancelled, closing goes on in the background."""
+        await asyncio.shield(io_pool.run(self.close))
+
+    def __enter__(self) -> Self:
+        self._check_open()
+        self._drain()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return await io_pool.run(self.__enter__)
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise ValueError("the RecordWriter is closed")
+        if self._failure:
+            raise self._failure
+
+    def _enqueue(self, data: Payload) -> bool:
+        """Queue a record. True when enough has gathered to be written."""
+        self._check_open()
+        if type(data) is not bytes:
+            try:
+                data = memoryview(data).tobytes()
+            except TypeError:
+                hint = ": call SerializeToString()" if hasattr(data, "SerializeToString") else ""
+                raise TypeError(f"a record must be bytes, not {type(data).__name__}{hint}") from None
+        self._queue.append(data)
+        self._queued_size += len(data) + _COST_OF_A_RECORD
+        return self._queued_size >= MEMBER_SIZE
+
+    def _enqueue_column(self, records: Any) -> bool:
+        self._check_open()
+        if isinstance(records, Payload | str):
+            raise TypeError("write_many takes an iterable of records: use write for one")
+        if not hasattr(records, "_spans"):
+            return False
+        if len(records._spans) != len(records):
+            raise ValueError("write_many takes a column with one value a row")
+        self._queue.append((records._buffers, records._spans))
+        return True
+
+    def _drain(self) -> None:
+        with self._writing():
+            pass
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[FrameOutput]:
+        """Hold the output, once all that is queued has gone into it."""
+        with self._lock:
+            if self._failure:
+                raise self._failure
+            try:
+                output = self._output = self._output or self._open()
+                self._queued_size = 0
+                payloads: list[bytes] = []
+                for _ in range(len(self._queue)):
+                    if type(item := self._queue.popleft()) is bytes:
+                        payloads.append(item)
+                    else:
+                        _write_payloads(output, payloads)
+                        output.write(*item)
+                _write_payloads(output, payloads)
+                yield output
+            except BaseException as error:
+                self._failure = error
+                raise
+
+    def _open(self) -> FrameOutput:
+        if self._path:
+            self._file = open(self._path, "wb", buffering=0)  # noqa: SIM115
+            with contextlib.suppress(OSError):  # It describes what the path held before.
+                os.unlink(self._path + _index.SUFFIX)
+        assert self._file is not None
+        return FrameOutput(self._file, self._codec, self._level, indexed=self._indexed)
+
+
+def _write_payloads(output: FrameOutput, payloads: list[bytes]) -> None:
+    if payloads:
+        spans = np.zeros((len(payloads), 3), np.int64)
+        spans[:, 2] = np.fromiter(map(len, payloads), np.int64, len(payloads))
+        spans[1:, 1] = np.cumsum(spans[:-1, 2])
+        output.write((b"".join(payloads),), spans)
+        payloads.clear()
