@@ -77,8 +77,10 @@ class Outbox:
         """Wait until a result that takes `nbytes` more may be started. An empty outbox takes any."""
         budget = self.budget
         await budget.until(
-            lambda: not self._results
-            or (len(self._results) < self._depth and budget.used + nbytes <= budget.limit)
+            lambda: (
+                not self._results
+                or (len(self._results) < self._depth and budget.used + nbytes <= budget.limit)
+            )
         )
 
     def put(self, result: asyncio.Future[list[Any]], nbytes: int = 0, *, charged: int = 0) -> None:

@@ -183,7 +183,7 @@ class LedgerCursor(Cursor):
         if earlier._journal is self._journal and earlier._length <= self._length:
             return dict(self._journal[earlier._length : self._length])
         before, now = earlier.lines(), self.lines()
-        changed = {name: line for name, line in now.items() if (old := before.get(name)) is not line != old}
+        changed = dict(item for item in now.items() if item not in before.items())
         return {**dict.fromkeys(before.keys() - now.keys()), **changed}
 
     def _summary(self) -> tuple[object, ...]:

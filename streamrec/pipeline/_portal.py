@@ -23,7 +23,9 @@ class Portal:
             self._users += 1
             if self._loop is None:
                 self._loop = asyncio.new_event_loop()
-                threading.Thread(target=_serve, args=(self._loop,), name="streamrec-loop", daemon=True).start()
+                threading.Thread(
+                    target=_serve, args=(self._loop,), name="streamrec-loop", daemon=True
+                ).start()
             return self._loop
 
     def release(self) -> None:

@@ -40,7 +40,7 @@ class Stream(ABC, Generic[_T]):
         self._pid = os.getpid()
         self._fetch: concurrent.futures.Future[list[Any] | None] | None = None
 
-    async def _prepare(self) -> None:  # noqa: B027
+    async def _prepare(self) -> None:
         """Do the work whose errors should come from entering the block."""
 
     @abstractmethod
@@ -51,7 +51,7 @@ class Stream(ABC, Generic[_T]):
         """Turn one result into items. It runs in the consumer's task or thread, as they are asked for."""
         return iter(result)
 
-    async def _finish(self) -> None:  # noqa: B027
+    async def _finish(self) -> None:
         """Clean up once the background task has ended."""
 
     async def __aenter__(self) -> Self:

@@ -1,0 +1,57 @@
+"""What `ingest` reads from: anything that can give batches again from a cursor."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager
+from typing import Any
+
+from streamrec.decode._batch import Batch
+from streamrec.decode._choose import DecoderLike, make_decoder
+from streamrec.pipeline._batches import BatchStream
+from streamrec.pipeline._cursor import Cursor
+from streamrec.pipeline._options import BatchOptions, Options
+from streamrec.pipeline._stats import Stats
+from streamrec.storage._source import Source
+
+
+class BatchSource(ABC):
+    replayable: bool = True
+
+    @abstractmethod
+    def describe(self) -> dict[str, Any]:
+        """The columns that it gives, as JSON."""
+
+    @abstractmethod
+    def feed(
+        self, resume: Cursor | None, stats: Stats, options: BatchOptions
+    ) -> AbstractAsyncContextManager[AsyncIterator[Batch]]:
+        """The batches after `resume`. One with no rows only moves the cursor; a cancelled wait loses none."""
+
+    def would_list(self, destination: str) -> bool:
+        """Whether files written to `destination` would be read as input. Blocking."""
+        return False
+
+
+class RecordSource(BatchSource):
+    def __init__(self, source: object, decoder: DecoderLike, options: BatchOptions) -> None:
+        checked = Options.of(options, BatchOptions)
+        self._source = Source(source, include=checked.include, exclude=checked.exclude)
+        self._decoder = make_decoder(decoder)
+        self._latest: BatchStream | None = None
+
+    @property
+    def replayable(self) -> bool:  # type: ignore[override]
+        return self._latest is None or self._latest._is_replayable
+
+    def describe(self) -> dict[str, Any]:
+        return self._decoder.describe()
+
+    def feed(self, resume: Cursor | None, stats: Stats, options: BatchOptions) -> BatchStream:
+        checked = Options.of({**options, "resume": resume, "stats": stats}, BatchOptions)
+        self._latest = BatchStream(self._source, checked, self._decoder, for_sink=True)
+        return self._latest
+
+    def would_list(self, destination: str) -> bool:
+        return self._source.would_list(destination)

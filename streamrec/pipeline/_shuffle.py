@@ -1,0 +1,223 @@
+"""Shuffled reading: files in a random order, interleaved, and permuted a window at a time.
+
+Every choice depends only on the data, the seed, the epoch, the shard and `shuffle_bytes`. Stored cursors
+count rows of these permutations, so none of the arithmetic here may change.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamrec._errors import CursorError
+from streamrec.pipeline._channel import END, IDLE, Pause, Track
+from streamrec.pipeline._cursor import Cursor, ListingCursor, TrackState, WindowState
+from streamrec.pipeline._listing import Route, list_pieces, resume_point
+from streamrec.pipeline._options import SHUFFLE_TRACKS, Options
+from streamrec.pipeline._reading import Reading
+from streamrec.pipeline._shard import Piece
+from streamrec.pipeline._steps import FRAMING, Chunk, Mark, Rows, Step, stay
+
+_LEAST_ROW_BYTES = 64  # Tiny records count as this much, which bounds a window's tables.
+_MOST_SHARED_BUFFERS = 128
+
+
+def derived_seed(options: Options, purpose: str, number: int) -> int:
+    """64 bits that depend on the seed, the epoch and the shard."""
+    text = f"{options.seed} {options.epoch} {options.shard[0]} {purpose} {number}"
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little")
+
+
+def permutation(count: int, seed: int) -> NDArray[np.intp]:
+    """The order that sorts the outputs of SplitMix64. They are all distinct, so any sort gives the same."""
+    keys = np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(seed)
+    keys = (keys ^ (keys >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    keys = (keys ^ (keys >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return np.argsort(keys ^ (keys >> np.uint64(31)))
+
+
+def _deal(pieces: list[Piece], seed: int) -> list[list[Piece]]:
+    """Shuffle the pieces, and give each to the track that has the fewest bytes so far."""
+    hands: list[list[Piece]] = [[] for _ in range(SHUFFLE_TRACKS)]
+    loads = [0] * SHUFFLE_TRACKS
+    for number in permutation(len(pieces), seed).tolist():
+        lightest = loads.index(min(loads))
+        hands[lightest].append(pieces[number])
+        loads[lightest] += (pieces[number].size or 0) + 1
+    return hands
+
+
+@dataclass(slots=True)
+class _Window:
+    chunks: list[Chunk]
+    order: NDArray[np.intp]  # For each row, its number among the chunks' rows laid end to end.
+    firsts: NDArray[np.int64]  # That number for each chunk's first row.
+    spans: NDArray[np.int64]  # In shuffled order; the buffer number is the chunk's.
+    buffers: tuple[object, ...]
+    cost: int
+
+    @classmethod
+    def of(cls, chunks: list[Chunk], seed: int) -> _Window:
+        counts = np.array([len(chunk) for chunk in chunks])
+        spans = np.concatenate([chunk.spans for chunk in chunks])
+        spans[:, 0] = np.repeat(np.arange(len(chunks)), counts)
+        order = permutation(len(spans), seed)
+        buffers = tuple(chunk.buffers[0] for chunk in chunks)
+        cost = sum(chunk.cost for chunk in chunks)
+        return cls(chunks, order, np.cumsum(counts) - counts, spans.take(order, axis=0), buffers, cost)
+
+
+class _Draw(Rows):
+    """Consecutive rows of a shuffled window."""
+
+    __slots__ = ("_reach", "_start", "_window")
+
+    def __init__(self, window: _Window, start: int, stop: int, reach: Callable[[int], None]) -> None:
+        self._window, self._start, self._reach = window, start, reach
+        self.buffers, self.spans = window.buffers, window.spans[start:stop]
+        self.cost = window.cost if stop == len(window.order) else 0
+
+    def compact(self) -> tuple[tuple[object, ...], NDArray[np.int64]]:
+        if len(self.buffers) <= _MOST_SHARED_BUFFERS:
+            return self.buffers, self.spans
+        spans = self.spans.copy()
+        used, spans[:, 0] = np.unique(spans[:, 0], return_inverse=True)
+        return tuple(self.buffers[number] for number in used.tolist()), spans
+
+    def cut(self, start: int, stop: int) -> Rows:
+        return _Draw(self._window, self._start + start, self._start + stop, self._reach)
+
+    def mover(self) -> Callable[[], object]:
+        return partial(self._reach, self._start + len(self))
+
+    def offsets(self) -> NDArray[np.int64]:
+        used, which = np.unique(self.spans[:, 0], return_inverse=True)
+        shifts = np.array([self._window.chunks[number].shift for number in used.tolist()])
+        offsets: NDArray[np.int64] = self.spans[:, 1] + shifts[which]
+        return offsets
+
+    def paths(self) -> tuple[list[str], NDArray[np.int64]]:
+        used, which = np.unique(self.spans[:, 0], return_inverse=True)
+        return [self._window.chunks[number].file.path for number in used.tolist()], which
+
+    def locate(self, row: int) -> tuple[str, int, int | None]:
+        window, number = self._window, int(self.spans[row, 0])
+        return window.chunks[number].locate(int(window.order[self._start + row] - window.firsts[number]))
+
+
+class _Lane:
+    """One of the interleaved sequences of files. Its route moves as windows are gathered."""
+
+    track: Track
+
+    def __init__(self, route: Route) -> None:
+        self.route = route
+        self._rest: Step | Pause | None = None
+
+    async def gather(self, quota: int, chunks: list[Chunk], skips: list[Mark]) -> int:
+        """Take records until they fill `quota`. Returns the cost of the marks that were used up."""
+        spent = 0
+        while quota > 0:
+            step, self._rest = self._rest or await self.track.get(None), None
+            if isinstance(step, Pause):
+                break
+            if isinstance(step, Chunk):
+                filled = np.cumsum(np.maximum(step.spans[:, 2] + FRAMING, _LEAST_ROW_BYTES))
+                rows = int(np.searchsorted(filled, quota)) + 1
+                if rows < len(step):
+                    step, self._rest = step.cut(0, rows), step.cut(rows, len(step))
+                quota -= int(filled[len(step) - 1])
+                chunks.append(step)
+            elif isinstance(step, Mark) and step.skip:
+                skips.append(Mark(stay, step.skip, cost=step.cost))
+            else:
+                spent += step.cost
+            step.apply()
+        return spent
+
+
+class ShuffledReading(Reading):
+    """The cursor holds the files' places at the start of the current window, and the rows taken from it."""
+
+    async def prepare(self) -> None:
+        flow, options = self._flow, self._flow.options
+        pieces, identity = await list_pieces(flow)
+        choices = {"seed": options.seed, "epoch": options.epoch, "shuffle_bytes": options.shuffle_bytes}
+        self._identity = identity | choices
+        cursor = resume_point(flow, self._identity, SHUFFLE_TRACKS)
+        hands = _deal(pieces, derived_seed(options, "files", 0))
+        self._lanes = [
+            _Lane(Route(flow, hand, cursor.tracks[number] if cursor else None))
+            for number, hand in enumerate(hands)
+        ]
+        self._tracks = self._gathered()
+        self._state = cursor.window if cursor else WindowState()
+        self._steps: deque[Step | Exception] = deque()
+
+    def start(self) -> None:
+        options = self._flow.options
+        busy = [lane for lane in self._lanes if not lane.route.is_done]
+        for lane in busy:
+            lanes, depth = options.max_open_files // len(busy), options.shuffle_bytes // len(busy)
+            lane.track = self._flow.track(ordered=True, lanes=lanes, depth=depth)
+            lane.route.start(lane.track)
+        self._upcoming = self._state
+
+    async def get(self, deadline: float | None) -> Step | Pause:
+        while not self._steps:
+            if deadline is not None:
+                return IDLE
+            if all(lane.route.is_done for lane in self._lanes):
+                return END
+            await self._next_window()
+        step = self._steps.popleft()
+        if isinstance(step, Exception):
+            raise step
+        return step
+
+    def _gathered(self) -> list[TrackState]:
+        return [lane.route.state() for lane in self._lanes]
+
+    async def _next_window(self) -> None:
+        flow, (number, taken, expected_rows) = self._flow, self._upcoming
+        self._upcoming = following = WindowState(number + 1)
+        busy = [lane for lane in self._lanes if not lane.route.is_done]
+        chunks: list[Chunk] = []
+        skips: list[Mark] = []
+        failure = None
+        try:
+            for lane in busy:
+                quota = max(1, flow.options.shuffle_bytes // len(busy))
+                flow.outbox.budget.release(await lane.gather(quota, chunks, skips))
+        except Exception as error:  # The records before it are still delivered.
+            failure = error
+        rows, tracks = sum(map(len, chunks)), self._gathered()
+        if taken and not taken < rows == expected_rows:
+            raise failure or CursorError("the records in the cursor's shuffle window have changed")
+
+        def reach(row: int) -> None:
+            if row < rows:
+                self._state = WindowState(number, row, rows)
+            else:
+                self._state, self._tracks = following, tracks
+
+        for mark in skips:
+            if taken:  # The read that took the cursor has reported it.
+                mark.skip = None
+            self._steps.append(mark)
+        if rows:
+            window = await flow.workers.run(_Window.of, chunks, derived_seed(flow.options, "window", number))
+            self._steps.append(_Draw(window, taken, rows, reach))
+        else:
+            self._steps.append(Mark(partial(reach, 0), cost=0))
+        if failure:
+            self._steps.append(failure)
+
+    def cursor(self, records: int, passed: int) -> Cursor:
+        return ListingCursor(self._identity, records, passed, self._tracks, self._state)
