@@ -21,9 +21,10 @@ WRONG_CALL = 2
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
-def _to_stdout(action: Callable[[], object]) -> None:
+def writing_stdout(write: Callable[..., object], *arguments: object) -> None:
+    """Make a call that writes to stdout. A closed pipe ends the command quietly."""
     try:
-        action()
+        write(*arguments)
     except OSError as error:
         # What is still buffered must not fail again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -33,19 +34,19 @@ def _to_stdout(action: Callable[[], object]) -> None:
 
 
 def emit_text(text: str) -> None:
-    """Write text that is already safe to stdout. A closed pipe ends the command quietly."""
-    _to_stdout(lambda: sys.stdout.write(text))
+    """Write text that is already safe to stdout."""
+    writing_stdout(sys.stdout.write, text)
 
 
 def emit_bytes(data: bytes | memoryview) -> None:
     """Write binary output to stdout."""
     flush()
-    _to_stdout(lambda: sys.stdout.buffer.write(data))
+    writing_stdout(sys.stdout.buffer.write, data)
 
 
 def flush() -> None:
     """Send on what was written to stdout."""
-    _to_stdout(sys.stdout.flush)
+    writing_stdout(sys.stdout.flush)
 
 
 def emit(line: str = "") -> None:

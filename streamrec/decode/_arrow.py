@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from streamrec._extras import needs_extra
 from streamrec.decode._bytes import splits_of
-from streamrec.decode._columns import Arrays, Bytes, Column, Masked, Ragged, Strings, as_column
+from streamrec.decode._columns import Arrays, Bytes, Column, Masked, Ragged, Strings, as_column, widened
 
 with needs_extra("arrow", "Converting to Arrow"):
     import pyarrow as pa
@@ -48,11 +48,7 @@ def _numbers(values: NDArray[Any], nulls: Any) -> Any:
     if values.dtype.kind == "c":
         parts = [_numbers(np.ascontiguousarray(part), None) for part in (values.real, values.imag)]
         return _struct({"real": parts[0], "imag": parts[1]}, len(values), nulls)
-    if values.dtype.type.__module__ != "numpy":
-        # Arrow lacks the types of ml_dtypes. These wider ones hold all their values exactly.
-        name = values.dtype.name
-        values = values.astype("float32" if "float" in name else "uint8" if name[0] == "u" else "int8")
-    array = pa.array(values)
+    array = pa.array(widened(values))
     if nulls is None:
         return array
     return pa.Array.from_buffers(array.type, len(array), [nulls, array.buffers()[1]])

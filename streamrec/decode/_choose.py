@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 from streamrec.decode._columns import Bytes
 from streamrec.decode._decoder import Decoder, FunctionDecoder
@@ -21,8 +21,8 @@ def make_decoder(decoder: DecoderLike) -> Decoder:
         from streamrec.decode._example import ExampleDecoder
 
         return ExampleDecoder(None if decoder is None else checked_features(decoder))
-    if isinstance(decoder, type) and issubclass(decoder, Decoder):
-        raise TypeError(f"decoder must be an instance: write {decoder.__name__}(), with the parentheses")
+    if isinstance(given := cast(object, decoder), type) and issubclass(given, Decoder):
+        raise TypeError(f"decoder must be an instance: write {given.__name__}(), with the parentheses")
     if inspect.iscoroutinefunction(decoder):
         raise TypeError("a decoder runs on a worker thread, so it must be a plain function, not async")
     if callable(decoder):

@@ -13,7 +13,7 @@ from streamrec.decode._bytes import Bytes, Rows, Strings, row_numbers, splits_of
 
 __all__ = [
     "Arrays", "Bytes", "Column", "Masked", "Ragged", "Rows", "Strings", "as_column", "column_nbytes",
-    "concat_columns", "describe_column", "take_rows",
+    "concat_columns", "describe_column", "take_rows", "widened",
 ]  # fmt: skip
 
 Column: TypeAlias = "NDArray[Any] | Bytes | Ragged | Masked | Arrays"
@@ -223,6 +223,14 @@ def column_nbytes(column: Column) -> int:
     return column.nbytes
 
 
+def widened(array: NDArray[Any]) -> NDArray[Any]:
+    """An array of one of ml_dtypes' types, which few libraries know, in a plain type that holds it."""
+    if array.dtype.type.__module__ == "numpy":
+        return array
+    name = array.dtype.name
+    return array.astype("float32" if "float" in name else "uint8" if name.startswith("u") else "int8")
+
+
 def describe_column(column: Column) -> str:
     """A column's type in words, for messages."""
     if isinstance(column, Ragged | Masked):
@@ -294,7 +302,7 @@ def as_column(value: Any) -> Column:
         return value if values is value.values else Masked(values, value.valid)
     if isinstance(value, np.ma.MaskedArray):
         nulls = np.ma.getmaskarray(value)
-        return Masked(as_column(value.data), ~nulls.any(axis=tuple(range(1, nulls.ndim))))
+        return Masked(as_column(value.data), ~np.asarray(nulls.any(axis=tuple(range(1, nulls.ndim)))))
     if hasattr(value, "__array__"):
         return _from_array(np.asarray(value))
     if isinstance(value, Sequence | Iterator) and not isinstance(value, str | bytes | bytearray | memoryview):

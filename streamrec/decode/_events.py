@@ -84,7 +84,8 @@ def parse_event(payload: bytes) -> _proto.Event:
     except ProtobufError:
         pass
     else:
-        unknown = [field.field_number for field in UnknownFieldSet(event)]
+        fields: Any = UnknownFieldSet(event)
+        unknown = [field.field_number for field in fields]
         # A newer writer adds field numbers. It does not use ours for other types.
         reused = any(number in event.DESCRIPTOR.fields_by_number for number in unknown)
         if not unknown or (event.wall_time and not reused):

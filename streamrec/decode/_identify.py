@@ -9,6 +9,7 @@ from google.protobuf.message import DecodeError as ProtobufError
 
 from streamrec import _proto
 from streamrec._errors import Error
+from streamrec._proto._parse import has_unknown_fields
 from streamrec.decode._events import event_rows, parse_event
 from streamrec.decode._tensors import TensorReader
 from streamrec.decode._varint import read_varint
@@ -44,7 +45,7 @@ def identify(payload: bytes) -> tuple[PayloadType, Any]:
             pass
         try:
             tensor = _parse(_proto.TensorProto, payload)
-            if tensor is not None and tensor.HasField("tensor_shape") and not _has_unknown_fields(tensor):
+            if tensor is not None and tensor.HasField("tensor_shape") and not has_unknown_fields(tensor):
                 return "tensor", TensorReader(_MAX_SHOWN_TENSOR).read(tensor)
         except Error:
             pass
@@ -69,14 +70,8 @@ def _parse(message_type: Any, payload: bytes) -> Any:
         return None
 
 
-def _has_unknown_fields(message: Any) -> bool:
-    size = message.ByteSize()
-    message.DiscardUnknownFields()
-    return bool(message.ByteSize() != size)
-
-
 def _is_plausible(example: Any) -> bool:
-    if _has_unknown_fields(example):
+    if has_unknown_fields(example):
         return False
     features, lists = example.context.feature, example.feature_lists.feature_list
     if any(f.WhichOneof("kind") for f in features.values()) or any(s.feature for s in lists.values()):

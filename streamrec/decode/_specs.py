@@ -50,7 +50,7 @@ def _dtype_name(dtype: Any) -> str:
 
 def _checked_shape(shape: Any) -> tuple[int, ...]:
     try:
-        sizes = [shape] if isinstance(shape, int | np.integer | str) else list(shape)
+        sizes: list[Any] = [shape] if isinstance(shape, int | np.integer | str) else list(shape)
         checked = tuple(
             -1 if size is None or isinstance(size, bool) else operator.index(size) for size in sizes
         )

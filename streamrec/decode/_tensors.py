@@ -13,11 +13,15 @@ from streamrec._errors import DecodeError, LimitError
 from streamrec.decode._columns import Arrays, Bytes, Column, as_column
 from streamrec.decode._decoder import Decoder, Misfit
 from streamrec.decode._specs import Serialized
-from streamrec.decode._tensor_proto import MAX_TENSOR_SIZE, parse_tensor, tensor_to_array
+from streamrec.decode._tensor_proto import (
+    MAX_TENSOR_SIZE,
+    check_filled_size,
+    filled_size,
+    parse_tensor,
+    tensor_to_array,
+)
 
 _T = TypeVar("_T")
-
-_ORDINARY_GROWTH = 16  # A value of one stored byte is at most this large in an array.
 
 
 class TensorReader:
@@ -27,22 +31,15 @@ class TensorReader:
     """
 
     def __init__(self, max_tensor_size: int) -> None:
-        self._limit = self._left = max_tensor_size
+        self._limit = max_tensor_size
+        self._filled = 0
 
     def read(self, message: Any) -> NDArray[Any]:
+        size = filled_size(message)
+        check_filled_size(size, self._limit, "this tensor")
+        check_filled_size(self._filled + size, self._limit, "this tensor and those decoded with it")
         array = tensor_to_array(message, max_tensor_size=self._limit)
-        if message.tensor_content:
-            return array
-        size = Arrays([array]).nbytes if array.dtype == object else array.nbytes
-        if size > _ORDINARY_GROWTH * message.ByteSize():
-            if size > self._left:
-                raise LimitError(
-                    f"this tensor and those just before it repeat values to fill more than {self._limit}"
-                    " bytes; max_tensor_size raises the limit",
-                    limit=self._limit,
-                    option="max_tensor_size",
-                )
-            self._left -= size
+        self._filled += size
         return array
 
 

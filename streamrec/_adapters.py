@@ -1,0 +1,43 @@
+"""Argument checks shared by the PyTorch and Ray adapters, which read in other processes and later."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from streamrec.pipeline._options import BatchOptions, Options
+from streamrec.storage._blocking import is_url
+from streamrec.storage._entry import Entry
+from streamrec.storage._source import Source
+
+
+def checked_options(options: dict[str, Any], refused: Mapping[str, str]) -> dict[str, Any]:
+    """Check keywords for `read_batches` now. `refused` gives the reason for each that cannot be used."""
+    for name in options.keys() & refused.keys():
+        raise TypeError(f"{name}= cannot be used here: {refused[name]}")
+    Options.of(options, BatchOptions)
+    return options
+
+
+def reopenable(source: Any) -> Any:
+    """Give back a source that every process can open for itself, any number of times."""
+    if isinstance(source, list | tuple):
+        return [reopenable(part) for part in source]
+    if not isinstance(source, str | bytes | os.PathLike) or source == "-":
+        found = "stdin" if isinstance(source, str) else f"a {type(source).__name__}"
+        raise TypeError(f"the source must be a path, glob, directory or URL, or a list of them; not {found}")
+    Source(source)
+    return source
+
+
+def list_files(source: Any, options: dict[str, Any]) -> list[Entry]:
+    """List now, with locations that hold in any working directory. Takes the filters out of `options`."""
+    filters = {name: options.pop(name, None) for name in ("include", "exclude")}
+    entries = []
+    for entry in Source(reopenable(source), **filters).list_blocking():
+        if entry.location is None:
+            raise TypeError(f"the source must be files or URLs, and {entry.path} is neither")
+        location = entry.location if is_url(entry.location) else os.path.join(os.getcwd(), entry.location)
+        entries.append(entry._replace(location=location))
+    return entries

@@ -1,0 +1,178 @@
+"""`convert`."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import re
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO, Annotated, Any
+
+import typer
+
+import streamrec
+from streamrec.cli._options import Sources, reader_flags, size_option
+from streamrec.cli._output import WRONG_CALL, JsonFlag, counted, emit, emit_json, fail, note, writing_stdout
+from streamrec.cli._progress import reading_progress
+from streamrec.cli._staging import Targets, publish, staging_folder
+
+MAX_FILES = 99_999
+
+_CODEC_OF_SUFFIX = {
+    ".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd", ".zz": "zlib", ".zlib": "zlib",
+    ".deflate": "zlib", ".bz2": "bz2", ".xz": "xz", ".snappy": "snappy",
+}  # fmt: skip
+_FRAMING = 16
+
+OpenWriter = Callable[[Path | IO[bytes]], "streamrec.RecordWriter"]
+
+
+@reader_flags()
+def convert(
+    sources: Sources,
+    options: dict[str, Any],
+    to: Annotated[str, typer.Option(metavar="FILE", help="The output: a file, name@N, or - for stdout.")],
+    to_compression: Annotated[
+        str | None,
+        typer.Option(metavar="CODEC", help="none, gzip, zlib or zstd. By default FILE's suffix decides."),
+    ] = None,
+    level: Annotated[int | None, typer.Option(metavar="N", help="The codec's compression level.")] = None,
+    shards: Annotated[
+        int | None, typer.Option(min=1, max=MAX_FILES, metavar="N", help="Split evenly into N files.")
+    ] = None,
+    records_per_file: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Split into files of N records.")
+    ] = None,
+    file_size: Annotated[
+        int | None, size_option("Split into files of this size, before compression.")
+    ] = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="Replace files that exist, but never inputs.")
+    ] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Join, split, recompress or (with --on-error skip) repair record files.
+
+    Payloads are copied as they are, in order. Split files are named FILE-00000-of-0000N, with FILE's
+    suffixes last. No output appears unless all of it is whole.
+    """
+    from streamrec.storage._blocking import is_url
+    from streamrec.storage._source import Source
+
+    if is_url(to):
+        fail("convert writes local files. For a URL, use `ingest --format tfrecord`", WRONG_CALL)
+    target = Path(to)
+    if not target.name or to.endswith("/"):
+        fail(f"{to!r} is a folder: --to takes the name of a file", WRONG_CALL)
+    stem, suffix = _split_name(target.name)
+    if spec := re.fullmatch(r"(.+)@([0-9]{1,9})(\..*)?", target.name):
+        if shards not in (None, int(spec[2])) or not 0 < int(spec[2]) <= MAX_FILES:
+            fail(f"the count in {to} must be from 1 to {MAX_FILES}, and agree with --shards", WRONG_CALL)
+        stem, shards, suffix = spec[1], int(spec[2]), spec[3] or ""
+    splits = sum(value is not None for value in (shards, records_per_file, file_size))
+    if splits > 1:
+        fail("choose one of --shards, --records-per-file and --file-size", WRONG_CALL)
+    codec = to_compression or _CODEC_OF_SUFFIX.get(target.suffix.lower(), "none")
+
+    def open_writer(file: Path | IO[bytes]) -> streamrec.RecordWriter:
+        return streamrec.RecordWriter(file, codec, level=level)
+
+    def names_for(count: int) -> list[Path]:
+        numbered = [target.with_name(f"{stem}-{n:05}-of-{count:05}{suffix}") for n in range(count)]
+        return numbered if splits else [target]
+
+    open_writer(target)  # Opens nothing yet, but refuses a wrong codec or level before any reading.
+    entries = Source(sources, include=options.get("include"), exclude=options.get("exclude")).list_blocking()
+    targets = Targets([entry.location or 0 for entry in entries], force)
+    if to == "-" or (target.exists() and not target.is_file() and not target.is_dir()):
+        if splits or as_json:
+            fail("output to a pipe cannot be split, or go with --json", WRONG_CALL)
+        _write_pipe(sources, options, to, targets, open_writer)
+        return
+    if shards or not splits:
+        for name in names_for(shards or 1):
+            targets.check(name)
+    quotas: Iterator[int | None] = itertools.repeat(records_per_file)
+    if shards:
+        if not all(entry.replayable for entry in entries):
+            fail("--shards reads the input twice. For a pipe, use --records-per-file", WRONG_CALL)
+        quiet: dict[str, Any] = {**options, "stats": None, "on_skip": lambda skip: None}
+        total = streamrec.count_records(sources, **quiet)
+        sizes = [total // shards + (number < total % shards) for number in range(shards - 1)]
+        quotas = iter([*sizes, None])
+
+    stats = options["stats"]
+    with staging_folder(target) as folder:
+        with reading_progress("Converting", stats), streamrec.read_records(sources, **options) as records:
+            counts = _write_files(records, lambda n: open_writer(folder / str(n)), quotas, file_size, shards)
+        names = names_for(len(counts))
+        for name in names:
+            targets.check(name)
+        publish([folder / str(number) for number in range(len(counts))], names)
+    if as_json:
+        files = [{"path": str(name), "records": count} for name, count in zip(names, counts, strict=True)]
+        emit_json({"records": sum(counts), "skips": stats.skips, "compression": codec, "files": files})
+    else:
+        where = str(names[0]) if len(names) == 1 else f"{names[0]} ... {names[-1].name}"
+        skips = f" ({counted(stats.skips, 'skip')})" if stats.skips else ""
+        emit(f"{counted(sum(counts), 'record')} written to {where}{skips}")
+    if codec.lower() == "zstd":
+        note("note: TensorFlow cannot read zstd")
+
+
+def _split_name(name: str) -> tuple[str, str]:
+    match = re.fullmatch(r"(.+?)((?:\.[A-Za-z][A-Za-z0-9]*){0,2})", name, re.DOTALL)
+    assert match is not None
+    return match[1], match[2]
+
+
+def _write_files(
+    records: streamrec.RecordStream,
+    open_writer: Callable[[int], streamrec.RecordWriter],
+    quotas: Iterator[int | None],
+    file_size: int | None,
+    least_files: int | None,
+) -> list[int]:
+    """Write until the records run out, and give the number in each file."""
+    counts: list[int] = []
+    record = next(records, None)
+    while record is not None or len(counts) < (least_files or 1):
+        if len(counts) == MAX_FILES:
+            fail(f"the output would be more than {MAX_FILES} files: make them larger", WRONG_CALL)
+        count, size, quota = 0, 0, next(quotas)
+        with open_writer(len(counts)) as writer:
+            while record is not None and count != quota:
+                data = record.data
+                size += len(data) + _FRAMING
+                if count and file_size is not None and size > file_size:
+                    break
+                writer.write(data)
+                count += 1
+                record = next(records, None)
+        counts.append(count)
+    return counts
+
+
+def _write_pipe(
+    sources: list[str], options: dict[str, Any], to: str, targets: Targets, open_writer: OpenWriter
+) -> None:
+    with contextlib.ExitStack() as stack:
+        file = sys.stdout.buffer if to == "-" else stack.enter_context(open(to, "wb"))
+        if file.isatty():
+            fail("records are binary, and the output is a terminal: redirect it", WRONG_CALL)
+        targets.check_descriptor(file.fileno())
+        stack.enter_context(reading_progress("Converting", options["stats"]))
+        records = stack.enter_context(streamrec.read_records(sources, **options))
+        writer = open_writer(file)
+        try:
+            for record in records:
+                writing_stdout(writer.write, record.data)
+        except (streamrec.Error, OSError):
+            # A pipe cannot be taken back, so end it in a way that no reader takes for whole.
+            with contextlib.suppress(OSError):
+                writer.flush()
+                file.write(b"cut short by an error")
+            raise
+        writing_stdout(writer.close)

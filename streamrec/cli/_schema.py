@@ -1,0 +1,127 @@
+"""`schema`."""
+
+from __future__ import annotations
+
+import json
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import streamrec
+from streamrec.cli._options import Sources, reader_flags
+from streamrec.cli._output import counted, emit, emit_json, emit_table, note
+from streamrec.cli._progress import reading_progress
+
+if TYPE_CHECKING:
+    from streamrec.decode._infer import FeatureSurvey, Origin, Survey
+
+_GROUP_BYTES = 1 << 20
+_GROUP_RECORDS = 2048
+
+
+@reader_flags()
+def schema(
+    sources: Sources,
+    options: dict[str, Any],
+    sample: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Look at the first N records only, not at all.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the file that --schema takes.")] = False,
+) -> None:
+    """List the features, with their types, lengths and missing counts, and the spec that reads them."""
+    from streamrec.decode._choose import make_decoder
+    from streamrec.decode._schema import schema_document
+
+    if sample is not None:
+        options["limit"] = min(sample, options.get("limit", sample))
+    with reading_progress("Scanning", options["stats"]):
+        survey = _survey(sources, options)
+    sampled = survey.records == options.get("limit")
+    decoder = survey.decoder()
+    if as_json:
+        observed = {"records": survey.records, "sampled": sampled, **_observed(survey)}
+        emit_json({**schema_document(make_decoder(decoder).describe()), "observed": observed})
+    else:
+        _report(survey, decoder, sampled)
+    if len({name.removeprefix("sequence_") for name in survey.types}) > 1:
+        note(f"warning: the records differ in type: {_origins(survey.types)}")
+    for name, seen in (*survey.features().items(), *survey.sequences().items()):
+        if len(seen.dtypes) > 1:
+            note(f"warning: feature {name!r} differs in kind, so no spec fits: {_origins(seen.dtypes)}")
+
+
+def _survey(sources: list[str], options: dict[str, Any]) -> Survey:
+    from streamrec.decode._infer import Survey
+
+    survey = Survey()
+    group: list[bytes] = []
+    path, size = "", 0
+    with streamrec.read_records(sources, **options) as stream:
+        for record in stream:
+            if group and (size > _GROUP_BYTES or len(group) == _GROUP_RECORDS or record.path != path):
+                survey.add(streamrec.Bytes(group), path)
+                group, size = [], 0
+            group.append(record.data)
+            path, size = record.path, size + len(group[-1])
+    if group:
+        survey.add(streamrec.Bytes(group), path)
+    return survey
+
+
+def _origins(found: dict[str, Origin]) -> str:
+    return "; ".join(f"{name} in {', '.join(origin.files)}" for name, origin in found.items())
+
+
+def _observed(survey: Survey) -> dict[str, Any]:
+    def feature(seen: FeatureSurvey, rows: int) -> dict[str, Any]:
+        lengths = {"min_length": seen.shortest, "max_length": seen.longest}
+        kinds = {dtype: origin.files for dtype, origin in seen.dtypes.items()}
+        conflict = {"conflict": kinds} if len(kinds) > 1 else {}
+        return {"dtype": seen.dtype, **lengths, "missing": rows - seen.filled, **conflict}
+
+    return {
+        "types": {name: origin.count for name, origin in survey.types.items()},
+        "features": {name: feature(seen, survey.examples) for name, seen in survey.features().items()},
+        "sequence": {
+            name: {**feature(seen, seen.steps), "steps": seen.steps, "records": seen.records}
+            for name, seen in survey.sequences().items()
+        },
+    }
+
+
+def _report(survey: Survey, decoder: Any, sampled: bool) -> None:
+    def cells(name: str, seen: FeatureSurvey, rows: int) -> list[object]:
+        lengths = f"{seen.shortest}..{seen.longest}" if seen.shortest < seen.longest else str(seen.longest)
+        return [name, " or ".join(seen.dtypes), lengths, rows - seen.filled]
+
+    types = ", ".join(f"{name} {origin.count:,}" for name, origin in survey.types.items())
+    first = "The first " if sampled else ""
+    emit(f"{first}{counted(survey.records, 'record')}{f' ({types})' if types else ''}")
+    if features := survey.features():
+        emit()
+        rows = [cells(name, seen, survey.examples) for name, seen in features.items()]
+        emit_table(["feature", "type", "length", "missing"], rows)
+    if sequences := survey.sequences():
+        emit()
+        rows = [
+            [*cells(name, seen, seen.steps), seen.steps, seen.records] for name, seen in sequences.items()
+        ]
+        emit_table(["feature list", "type", "step length", "empty steps", "steps", "records"], rows)
+    if decoder is None:
+        return
+    emit()
+    if isinstance(decoder, dict):
+        _emit_specs("features", decoder)
+    elif isinstance(decoder, streamrec.SequenceExample):
+        _emit_specs("context", survey.feature_specs())
+        _emit_specs("sequence", survey.sequence_specs())
+        emit("decoder = sr.SequenceExample(context, sequence)")
+    else:
+        emit(f"decoder = sr.{decoder!r}")
+
+
+def _emit_specs(variable: str, specs: dict[str, Any]) -> None:
+    emit(f"{variable} = {{")
+    for name, spec in specs.items():
+        emit(f"    {json.dumps(name, ensure_ascii=False)}: sr.{spec!r},")
+    emit("}")

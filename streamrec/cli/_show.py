@@ -1,0 +1,110 @@
+"""`head` and `cat`."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from typing import Annotated, Any
+
+import typer
+
+import streamrec
+from streamrec.cli._options import FOLLOWING, SchemaFlag, Sources, decoder_from, reader_flags
+from streamrec.cli._output import WRONG_CALL, emit, emit_json, emit_table, fail, flush
+from streamrec.cli._progress import reading_progress
+
+_TYPE_NAMES = {
+    "example": "Example",
+    "sequence_example": "SequenceExample",
+    "event": "Event",
+    "tensor": "TensorProto",
+    "message": "a message of another type, by field number",
+    "bytes": "plain bytes",
+}
+RawFlag = Annotated[bool, typer.Option("--raw", help="Show each payload as bytes, whatever it holds.")]
+
+
+@reader_flags(without=(*FOLLOWING, "limit"))
+def head(
+    sources: Sources,
+    options: dict[str, Any],
+    records: Annotated[
+        int, typer.Option("-n", "--limit", min=0, metavar="N", help="How many records to show.")
+    ] = 10,
+    schema: SchemaFlag = None,
+    raw: RawFlag = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print whole values, as JSON lines.")] = False,
+) -> None:
+    """Show the first records, whatever they hold."""
+    _show(sources, {**options, "limit": records}, schema, raw, as_json)
+
+
+@reader_flags(without=())
+def cat(
+    sources: Sources,
+    options: dict[str, Any],
+    schema: SchemaFlag = None,
+    raw: RawFlag = False,
+    as_json: Annotated[
+        bool, typer.Option("--json/--table", help="JSON lines, or tables with long values shortened.")
+    ] = True,
+) -> None:
+    """Print every record, as JSON lines."""
+    bar = contextlib.nullcontext() if sys.stdout.isatty() else reading_progress("Reading", options["stats"])
+    with bar:
+        _show(sources, options, schema, raw, as_json)
+
+
+def _show(sources: list[str], options: dict[str, Any], schema: str | None, raw: bool, as_json: bool) -> None:
+    if schema is not None and raw:
+        fail("--raw and --schema cannot go together", WRONG_CALL)
+    if schema is None:
+        _show_payloads(sources, options, raw, as_json)
+    else:
+        _show_decoded(sources, options, decoder_from(schema), as_json)
+
+
+def _show_payloads(sources: list[str], options: dict[str, Any], raw: bool, as_json: bool) -> None:
+    from streamrec.cli._render import payload_json, payload_rows
+    from streamrec.decode._identify import PayloadType, identify
+
+    with streamrec.read_records(sources, **options) as stream:
+        for number, record in enumerate(stream):
+            kind: PayloadType
+            kind, content = ("bytes", record.data) if raw else identify(record.data)
+            if as_json:
+                place = {"path": record.path, "offset": record.offset, "type": kind}
+                emit_json(place | payload_json(kind, content), indent=None)
+            else:
+                title = f"{record.path}, offset {record.offset}: {_TYPE_NAMES[kind]}"
+                _table(number, title, list(payload_rows(kind, content)))
+            if options.get("follow"):
+                flush()
+
+
+def _show_decoded(sources: list[str], options: dict[str, Any], decoder: Any, as_json: bool) -> None:
+    from streamrec.cli._render import brief
+    from streamrec.decode._columns import describe_column
+
+    number = 0
+    with streamrec.read_batches(sources, decoder, batch_size=64, provenance=True, **options) as stream:
+        for batch in stream:
+            columns = {name: column.tolist() for name, column in batch.items()}
+            places = zip(columns.pop("_path"), columns.pop("_offset"), strict=True)
+            for row, (path, offset) in enumerate(places):
+                values = {name: column[row] for name, column in columns.items()}
+                if as_json:
+                    emit_json({"path": path, "offset": offset, "features": values}, indent=None)
+                else:
+                    rows = [(name, describe_column(batch[name]), brief(v)) for name, v in values.items()]
+                    _table(number, f"{path}, offset {offset}", rows)
+                number += 1
+            if options.get("follow"):
+                flush()
+
+
+def _table(number: int, title: str, rows: list[tuple[str, str, str]]) -> None:
+    if number:
+        emit()
+    emit(title)
+    emit_table(None, [("", name if len(name) < 80 else f"{name[:76]}...", *rest) for name, *rest in rows])

@@ -1,0 +1,74 @@
+"""Output files that get their names only once all of them are whole."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import signal
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from streamrec.cli._output import WRONG_CALL, fail
+
+_INDEX_SUFFIX = ".srindex"
+
+
+class Targets:
+    """Refuses names that would destroy something."""
+
+    def __init__(self, inputs: Iterable[str | int], replace: bool) -> None:
+        """`inputs` are local paths or descriptors."""
+        self._inputs = {_identity(source) for source in inputs} - {None}
+        self._replace = replace
+
+    def check(self, path: Path) -> None:
+        if _identity(path) in self._inputs:
+            fail(f"{path} is one of the inputs, and is never overwritten: choose another name", WRONG_CALL)
+        if path.is_dir():
+            fail(f"{path} is a folder: --to takes the name of a file", WRONG_CALL)
+        if path.is_file() and path.stat().st_size and not self._replace:
+            fail(f"{path} exists: --force replaces it", WRONG_CALL)
+
+    def check_descriptor(self, descriptor: int) -> None:
+        if _identity(descriptor) in self._inputs:
+            fail("the output is redirected to one of the inputs", WRONG_CALL)
+
+
+def _identity(file: str | int | Path) -> tuple[int, int] | None:
+    if not os.path.isfile(file):
+        return None
+    status = os.stat(file)
+    return status.st_dev, status.st_ino
+
+
+@contextlib.contextmanager
+def staging_folder(beside: Path) -> Iterator[Path]:
+    """A hidden folder, which no source lists. It is removed at the end, also on SIGTERM."""
+    beside.parent.mkdir(parents=True, exist_ok=True)
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        try:
+            folder = tempfile.TemporaryDirectory(".tmp", ".streamrec-", beside.resolve().parent)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(beside)) from None
+        with folder:
+            yield Path(folder.name)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def publish(staged: list[Path], names: list[Path]) -> None:
+    """Give record files, and their indexes, their names."""
+    for path in staged:
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+    for path, name in zip(staged, names, strict=True):
+        index, index_name = Path(f"{path}{_INDEX_SUFFIX}"), Path(f"{name}{_INDEX_SUFFIX}")
+        if os.path.exists(index_name):  # It describes what the name held before.
+            index_name.unlink()
+        shutil.move(path, name.resolve())
+        if index.exists():
+            shutil.move(index, index_name)

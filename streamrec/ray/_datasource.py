@@ -1,0 +1,125 @@
+"""The Ray Data source."""
+
+from __future__ import annotations
+
+import errno
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+import ray.data
+from ray.data import Datasource, ReadTask
+from ray.data.block import BlockMetadata
+
+import streamrec
+from streamrec._adapters import checked_options, list_files
+from streamrec.decode._choose import DecoderLike, make_decoder
+from streamrec.ray._plan import Piece, estimate, plan
+from streamrec.storage._blocking import is_url
+from streamrec.storage._entry import Entry
+from streamrec.storage._source import Source
+
+_BLOCK_BYTES = 16 << 20
+_MAX_BLOCK_ROWS = 1 << 18
+_SPLIT_BYTES = 64 << 20
+_REFUSED = {
+    **dict.fromkeys(
+        ("shard", "resume", "stats", "drop_remainder"), "Ray divides, retries and counts the work"
+    ),
+    **dict.fromkeys(("offset", "skip", "limit"), "use the Dataset's limit() or split_at_indices()"),
+    **dict.fromkeys(("shuffle", "epoch", "shuffle_bytes"), "use the Dataset's random_shuffle()"),
+    "ordered": "a task that is retried must give the same blocks again",
+    "follow": "a Dataset is finite",
+}
+
+
+class TFRecordDatasource(Datasource):  # type: ignore[misc]
+    """TFRecord files for `ray.data.read_datasource`. See `read_tfrecords`.
+
+    A file is split between tasks only into parts of at least `split_bytes`.
+    """
+
+    def __init__(
+        self, source: Any, features: DecoderLike = None, *, split_bytes: int = _SPLIT_BYTES, **options: Any
+    ) -> None:
+        super().__init__()
+        if type(split_bytes) is not int or split_bytes < 1:
+            raise ValueError(f"split_bytes must be a positive integer, not {split_bytes!r}")
+        self._split_bytes = split_bytes
+        self._decoder = make_decoder(features)
+        options = checked_options(options, _REFUSED)
+        self._entries = list_files(source, options)
+        self._estimate = estimate(self._entries, self._decoder, options.get("compression", "auto"))
+        rows = _BLOCK_BYTES // (self._estimate.record_bytes or 1)
+        # A transform may turn a small record into a large image, which the estimate has not seen.
+        rows = min(rows, 1024 if options.get("transform") else _MAX_BLOCK_ROWS)
+        self._options = {"batch_size": max(int(rows), 1), "workers": 1, **options}
+
+    def get_name(self) -> str:
+        return "TFRecord"
+
+    def estimate_inmemory_data_size(self) -> int:
+        return int(Piece(self._entries).stored_bytes * self._estimate.growth)
+
+    def get_read_tasks(
+        self, parallelism: int, per_task_row_limit: int | None = None, data_context: Any = None
+    ) -> list[ReadTask]:
+        limit = {} if per_task_row_limit is None else {"per_task_row_limit": per_task_row_limit}
+        return [
+            ReadTask(
+                functools.partial(_read_piece, piece, self._decoder, self._options),
+                BlockMetadata(
+                    num_rows=None,
+                    size_bytes=int(piece.stored_bytes * self._estimate.growth),
+                    input_files=[entry.path for entry in piece.entries],
+                    exec_stats=None,
+                ),
+                **limit,
+            )
+            for piece in plan(self._entries, parallelism, self._split_bytes)
+        ]
+
+
+def read_tfrecords(
+    source: Any,
+    features: DecoderLike = None,
+    *,
+    override_num_blocks: int | None = None,
+    concurrency: int | None = None,
+    ray_remote_args: dict[str, Any] | None = None,
+    **options: Any,
+) -> ray.data.Dataset:
+    """A Ray Dataset of Arrow blocks, with every CRC checked and no TensorFlow.
+
+    `source` is listed now, and every node must be able to open its files. `features` and `options` are those
+    of `read_batches`. The other arguments are those of `ray.data.read_datasource`.
+    """
+    if override_num_blocks is not None:
+        options.setdefault("split_bytes", 1)
+    return ray.data.read_datasource(
+        TFRecordDatasource(source, features, **options),
+        override_num_blocks=override_num_blocks,
+        concurrency=concurrency,
+        ray_remote_args=ray_remote_args,
+    )
+
+
+def _read_piece(piece: Piece, decoder: Any, options: dict[str, Any]) -> Iterator[pa.Table]:
+    locations = [entry.location for entry in piece.entries]
+    _require_unchanged(piece.entries)
+    with streamrec.read_batches(locations, decoder, shard=piece.shard, **options) as batches:
+        for batch in batches:
+            if batch.num_rows:
+                yield pa.Table.from_batches([batch.to_arrow()])
+    _require_unchanged(piece.entries)
+
+
+def _require_unchanged(entries: list[Entry]) -> None:
+    """Retries, and the other shards of a file, are right only if they all read the same bytes."""
+    for listed, now in zip(entries, Source([e.location for e in entries]).list_blocking(), strict=True):
+        # Not a local file's whole version: its inode may differ between nodes.
+        same_time = abs((listed.mtime or 0) - (now.mtime or 0)) < 1e-3
+        same = listed.version == now.version if is_url(str(listed.location)) else same_time
+        if listed.size != now.size or not same:
+            raise OSError(errno.ESTALE, "the file has changed since the Dataset listed it", listed.path)

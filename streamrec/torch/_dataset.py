@@ -1,0 +1,174 @@
+"""The streaming dataset."""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing
+from typing import Any
+
+import torch.distributed
+from torch.utils.data import IterableDataset, get_worker_info
+
+from streamrec._adapters import checked_options, reopenable
+from streamrec._errors import CursorError
+from streamrec._threads import usable_cores
+from streamrec.decode._choose import DecoderLike, make_decoder
+from streamrec.torch._counts import Counts, Shared
+from streamrec.torch._epoch import Position, Reading
+from streamrec.torch._transport import for_loader
+
+_REFUSED = {
+    "shard": "the dataset shards itself; rank= and world_size= override the process group",
+    "resume": "use load_state_dict()",
+    "stats": "use the dataset's `counts`",
+}
+_USE_STATEFUL_LOADER = "use torchdata's StatefulDataLoader, and its state_dict() and load_state_dict()"
+
+
+class Dataset(IterableDataset[dict[str, Any]]):
+    """Batches of tensors from TFRecord files. Use it as `DataLoader(dataset, batch_size=None)`.
+
+    `features` and the other keywords are those of `read_batches`. Each rank, and each of its DataLoader
+    workers, reads its own shard. `rank` and `world_size` default to those of the default process group.
+
+    With `steps_per_epoch`, every rank gets exactly that many batches: a shard that is too short begins
+    again, and one that is too long stops. `counts` tells how often each happened.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        features: DecoderLike = None,
+        batch_size: int = 1024,
+        *,
+        steps_per_epoch: int | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        epoch: int | None = None,
+        **options: Any,
+    ) -> None:
+        options = checked_options({**options, "batch_size": batch_size}, _REFUSED)
+        self._reading = Reading(reopenable(source), make_decoder(features), options)
+        if steps_per_epoch is not None and operator.index(steps_per_epoch) < 1:
+            raise ValueError(f"steps_per_epoch must be at least 1, not {steps_per_epoch}")
+        self._steps_per_epoch = None if steps_per_epoch is None else int(steps_per_epoch)
+        self._given_rank: tuple[int, int] | None = None
+        if rank is not None or world_size is not None:
+            if (
+                rank is None
+                or world_size is None
+                or not 0 <= operator.index(rank) < operator.index(world_size)
+            ):
+                raise ValueError(f"need 0 <= rank < world_size, not rank={rank} and world_size={world_size}")
+            self._given_rank = int(rank), int(world_size)
+        self._parents_rank = 0, 1
+        self._shared = Shared()
+        self._position: Position | None = None
+        self._loaded_in: int | None = None  # The process whose next pass goes on from `_position`.
+        if epoch is not None:
+            self.set_epoch(epoch)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Set the epoch of the next pass, which picks its shuffled order. It reaches persistent workers."""
+        if not 0 <= operator.index(epoch) < 2**63:
+            raise ValueError(f"epoch must be 0 or more, and below 2**63, not {epoch}")
+        self._shared.epoch = int(epoch)
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the next pass."""
+        epoch = self._shared.epoch
+        return epoch if epoch is not None else self._position.epoch if self._position else 0
+
+    @property
+    def counts(self) -> Counts:
+        """What the latest pass has read on this rank. Workers may be a few batches ahead of the loop."""
+        return self._shared.total()
+
+    def __len__(self) -> int:
+        if self._steps_per_epoch is None:
+            raise TypeError("a streaming dataset has a length only with steps_per_epoch=")
+        return self._steps_per_epoch
+
+    def __bool__(self) -> bool:
+        return True
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch that this process handed over."""
+        if self._loaded_in is None and self._shared.loader_workers and get_worker_info() is None:
+            raise RuntimeError(f"the DataLoader's workers hold the position: {_USE_STATEFUL_LOADER}")
+        return (self._position or self._start()).to_state()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass go on from `state`. If it cannot, that pass raises `CursorError`."""
+        self._position = Position.from_state(state)
+        self._loaded_in = os.getpid()
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        # Not a generator: StatefulDataLoader takes the state before it asks for the first batch.
+        worker = get_worker_info()
+        self._shared.loader_workers = worker.num_workers if worker else 0
+        start = self._start()
+        loaded_in, self._loaded_in = self._loaded_in, None
+        if loaded_in is None or self._position is None:
+            self._position = start
+        elif loaded_in != os.getpid():
+            raise CursorError(
+                f"a state loaded into the dataset cannot resume workers: {_USE_STATEFUL_LOADER}"
+            )
+        elif (self._position.shard, self._position.steps) != (start.shard, start.steps):
+            raise CursorError(
+                f"the state is of {_describe(self._position)}, but this is {_describe(start)}: resume with"
+                " the same rank, world size, num_workers and steps_per_epoch"
+            )
+        self._shared.publish(worker.id if worker else 0, self._position.counts)
+        return self._batches(self._position, start)
+
+    def _batches(self, position: Position, start: Position) -> Generator[dict[str, Any], None, None]:
+        worker = get_worker_info()
+        reading, number = self._reading, worker.id if worker else 0
+        if worker and not reading.options.get("workers"):
+            threads = max(usable_cores() // worker.num_workers, 1)
+            reading = Reading(reading.source, reading.decoder, reading.options | {"workers": threads})
+        if position.epoch != start.epoch:
+            # A state from the very end of one epoch may start the next.
+            with closing(reading.batches(position)) as rest:
+                if next(rest, None) is not None:
+                    raise CursorError(
+                        f"the state is from the middle of epoch {position.epoch}, but the epoch is set to"
+                        f" {start.epoch}: call set_epoch({position.epoch})"
+                    )
+            position = self._position = start
+        with closing(reading.batches(position)) as batches:
+            for batch in batches:
+                self._shared.publish(number, position.counts)
+                yield for_loader(batch)
+        self._shared.publish(number, position.counts)
+
+    def _start(self) -> Position:
+        rank, ranks = self._rank()
+        worker = get_worker_info()
+        number, workers = (worker.id, worker.num_workers) if worker else (0, 1)
+        steps = self._steps_per_epoch
+        if steps is not None:
+            share = steps // workers + (number < steps % workers)
+            steps, workers = share, min(workers, steps)  # A worker with no step must not hold a shard.
+        return Position(self.epoch, (rank * workers + number % workers, ranks * workers), steps)
+
+    def _rank(self) -> tuple[int, int]:
+        if self._given_rank is not None:
+            return self._given_rank
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            return torch.distributed.get_rank(), torch.distributed.get_world_size()
+        return self._parents_rank
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A spawned worker has no process group to ask.
+        return {**vars(self), "_parents_rank": self._rank()}
+
+
+def _describe(position: Position) -> str:
+    steps = "" if position.steps is None else f" with {position.steps} steps"
+    return f"shard {position.shard[0]} of {position.shard[1]}{steps}"
