@@ -49,6 +49,9 @@ find_header = _chosen.find_header
 gather = _chosen.gather
 write_frames = _chosen.write_frames
 first_invalid_utf8 = _chosen.first_invalid_utf8
+Parser = _chosen.Parser
+survey = _chosen.survey
+encode_examples = _chosen.encode_examples
 
 
 class KernelInfo(NamedTuple):

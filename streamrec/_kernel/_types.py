@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from enum import IntEnum
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,3 +21,99 @@ class ScanStatus(IntEnum):
     BAD_HEADER = 2
     BAD_PAYLOAD = 3
     TOO_LARGE = 4
+
+
+MAX_FEATURES = 100_000
+"""Distinct names that one survey takes."""
+MAX_STEP_FILL = 256 << 20
+"""Bytes of defaults and nulls for one column's steps. Two stored bytes can stand for a step of any size."""
+MAX_MESSAGE_SIZE = 2**31 - 1
+"""Protobuf's own bound."""
+MIN_SHARED_SIZE = 1024
+"""A column's byte strings stay in their buffers if they average this much and are 1/8 of the payloads."""
+
+
+class Kind(IntEnum):
+    """The list that a Feature holds, by its field number."""
+
+    BYTES = 1
+    FLOAT = 2
+    INT64 = 3
+
+
+class Absence(IntEnum):
+    """What becomes of a feature that is absent or has no kind."""
+
+    REFUSE = 0
+    EMPTY = 1
+    DEFAULT = 2
+    NULL = 3  # Zeros, marked as not valid.
+    NULL_IF_EMPTY = 4  # The same, and for an empty list too.
+
+
+class Wanted(NamedTuple):
+    """A feature to parse into a column."""
+
+    name: bytes
+    kind: Kind
+    shape: tuple[int, ...] | None  # None for any number of values.
+    absence: Absence
+    default: bytes = b""  # A serialized Feature.
+    stepped: bool = False  # A feature list: all the above holds for each of its steps.
+    packed: bool = False  # Byte strings are always copied out, back to back.
+
+
+class Problem(IntEnum):
+    """Why a record is refused."""
+
+    MALFORMED = 1
+    MISSING = 2
+    WRONG_KIND = 3
+    WRONG_COUNT = 4
+    IN_LISTS = 5  # Wanted from an Example, but stored among a SequenceExample's feature lists.
+    TOO_MUCH_FILL = 6
+    HAS_LISTS = 7
+    FOREIGN = 8
+    TOO_MANY_FEATURES = 9
+
+
+class Fault(NamedTuple):
+    """A refused record. `found` is the kind or count, where that is the problem."""
+
+    row: int
+    problem: Problem
+    name: bytes | None = None
+    stepped: bool = False
+    found: int = 0
+    step: int = -1
+
+
+class Parsed(NamedTuple):
+    """The parts of the columns. Each list has an item for each `Wanted`, which is None where it has no use.
+
+    A cell is a record's feature, or a step of its feature list.
+    """
+
+    values: list[Any]  # An array, or `(buffers, spans)`.
+    cells: list[int]
+    valid: list[Any]  # A boolean a cell.
+    cell_splits: list[Any]  # Where each cell's values start.
+    step_splits: list[Any]  # Where each record's steps start.
+
+
+class Surveyed(NamedTuple):
+    """The names that have a kind, sorted, and the records that were left out."""
+
+    features: tuple[tuple[bytes, int], ...]
+    lists: tuple[tuple[bytes, int], ...]
+    faults: list[Fault]
+
+
+class Written(NamedTuple):
+    """A column to encode."""
+
+    name: bytes
+    kind: Kind
+    values: Any  # A flat C-contiguous array of int64 or float32, or `(buffers, spans)`.
+    splits: NDArray[np.int64]  # Where each row's values start, and where the last one's end.
+    valid: NDArray[np.bool_] | None  # The feature is left out where this is false.

@@ -1,11 +1,27 @@
 """The compiled kernel. Importing it fails where it was not built."""
 
 from ._cpu import cpu_path, cpu_paths, use_cpu_path
+from ._encoder import encode_examples
 from ._frames import crc32c, find_header, masked_crc32c, scan_frames, write_frames
 from ._memory import allocate, bytes_kept
+from ._parser import Parser
 from ._spans import first_invalid_utf8, gather
+from ._survey import survey
 
 __all__ = [
-    "allocate", "bytes_kept", "cpu_path", "cpu_paths", "crc32c", "find_header", "first_invalid_utf8",
-    "gather", "masked_crc32c", "scan_frames", "use_cpu_path", "write_frames",
+    "Parser",
+    "allocate",
+    "bytes_kept",
+    "cpu_path",
+    "cpu_paths",
+    "crc32c",
+    "encode_examples",
+    "find_header",
+    "first_invalid_utf8",
+    "gather",
+    "masked_crc32c",
+    "scan_frames",
+    "survey",
+    "use_cpu_path",
+    "write_frames",
 ]  # fmt: skip

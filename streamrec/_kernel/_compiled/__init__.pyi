@@ -3,7 +3,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from streamrec._kernel._types import Buffer, ScanStatus, Spans
+from streamrec._kernel._types import Buffer, Fault, Parsed, ScanStatus, Spans, Surveyed, Wanted, Written
 
 def cpu_paths() -> list[str]:
     """The paths that this CPU can run, best first."""
@@ -37,3 +37,19 @@ def write_frames(buffers: Sequence[Buffer], spans: Spans) -> NDArray[np.uint8]:
 
 def first_invalid_utf8(buffers: Sequence[Buffer], spans: Spans) -> int:
     """The first value that is not UTF-8, or -1."""
+
+class Parser:
+    """Reads Examples, or SequenceExamples. Features come before feature lists in `wanted`. Thread-safe."""
+
+    def __init__(self, wanted: Sequence[Wanted], *, sequences: bool) -> None: ...
+    def parse(self, buffers: Sequence[Buffer], spans: Spans) -> Parsed | Fault:
+        """The columns of the records, or the first one that does not fit."""
+
+def survey(buffers: Sequence[Buffer], spans: Spans, *, context: bool, lists: bool | None) -> Surveyed:
+    """Find the features (if `context`) and feature lists (if `lists`; None refuses records that have any).
+
+    A name's first kind holds. A record that goes against it, or is another type of message, is left out.
+    """
+
+def encode_examples(columns: Sequence[Written], rows: int) -> tuple[NDArray[np.uint8], Spans]:
+    """An Example for each row. Raises OverflowError(row) for one that is too large for protobuf."""

@@ -8,6 +8,7 @@ cdef extern from "intrinsics/bits.h" nogil:
     uint64_t load64(Cursor p)
     void store32(uint8_t* p, uint32_t word)
     void store64(uint8_t* p, uint64_t word)
+    uint64_t first_bytes(Cursor p, Py_ssize_t count)
     uint64_t mix(uint64_t a, uint64_t b)
     uint64_t join_septets(uint64_t word)
     uint64_t spread_septets(uint64_t word)

@@ -1,7 +1,7 @@
 cimport cython
 from libc.stdint cimport int64_t
 
-from ._bits cimport Cursor
+from ._bits cimport Cursor, prefetch
 
 cdef enum:
     # Less work than this many bytes keeps the GIL, which can take milliseconds to get back.
@@ -40,3 +40,13 @@ cdef inline Cursor span_start(const Py_buffer* views, const Span* span) noexcept
 
 cdef inline Cursor buffer_end(const Py_buffer* views, const Span* span) noexcept nogil:
     return <Cursor>views[span.buffer].buf + views[span.buffer].len
+
+
+cdef inline void prefetch_ahead(Values values, Py_ssize_t row) noexcept nogil:
+    """Start loading a later value: after a shuffle, the CPU cannot guess where it lies."""
+    cdef Py_ssize_t line
+    cdef Cursor start
+    if row + 4 < values.count:
+        start = span_start(values.views, &values.spans[row + 4])
+        for line in range((min(values.spans[row + 4].length, 1024) + 63 >> 6) + 1):
+            prefetch(start + 64 * line)

@@ -1,5 +1,6 @@
 """The kernel's plain twin, on google-crc32c and protobuf. `_compiled/__init__.pyi` describes both."""
 
+from streamrec._kernel._plain._encoder import encode_examples, serialize_feature
 from streamrec._kernel._plain._frames import (
     allocate,
     crc32c,
@@ -10,10 +11,25 @@ from streamrec._kernel._plain._frames import (
     scan_frames,
     write_frames,
 )
+from streamrec._kernel._plain._parser import Parser
+from streamrec._kernel._plain._survey import survey
+from streamrec._kernel._plain._wire import stored_names
 
 __all__ = [
-    "allocate", "cpu_path", "crc32c", "find_header", "first_invalid_utf8", "gather", "masked_crc32c",
-    "scan_frames", "write_frames",
+    "Parser",
+    "allocate",
+    "cpu_path",
+    "crc32c",
+    "encode_examples",
+    "find_header",
+    "first_invalid_utf8",
+    "gather",
+    "masked_crc32c",
+    "scan_frames",
+    "serialize_feature",
+    "stored_names",
+    "survey",
+    "write_frames",
 ]  # fmt: skip
 
 

@@ -25,6 +25,12 @@ static inline uint64_t load64(const uint8_t *p) {
 static inline void store32(uint8_t *p, uint32_t word) { memcpy(p, &word, 4); }
 static inline void store64(uint8_t *p, uint64_t word) { memcpy(p, &word, 8); }
 
+/* Load a word, and keep its first `count` bytes. The count is from -8 to 16. */
+static inline uint64_t first_bytes(const uint8_t *p, ptrdiff_t count) {
+    static const uint64_t ones_then_zeros[4] = {~0ull, ~0ull, 0, 0};
+    return load64(p) & load64((const uint8_t *)ones_then_zeros + 16 - count);
+}
+
 /* Both halves of the 128-bit product, so that every input bit reaches every output bit. */
 static inline uint64_t mix(uint64_t a, uint64_t b) {
     __uint128_t product = (__uint128_t)a * b;

@@ -1,0 +1,178 @@
+# cython: auto_pickle=False, cdivision=True
+"""Columns to Examples, in the one form that every parser reads alike: name, value, one packed run."""
+
+cimport cython
+from libc.stdint cimport int64_t, uint8_t, uint64_t
+from libc.string cimport memcpy
+
+from ._bits cimport Cursor, leading_zeros, likely, spread_septets, store64
+from ._memory cimport Vector, discard, extend, reserve, to_array, trim
+from ._spans cimport WORTH_RELEASING, Buffers, Span, Values, span_start
+from ._wire cimport BYTES, DELIMITED, FIRST, FLOAT, INT64, SECOND, Kind
+
+import numpy as np
+
+from streamrec._kernel import _types
+
+cdef Py_ssize_t MAX_MESSAGE_SIZE = _types.MAX_MESSAGE_SIZE
+
+cdef enum:
+    MAX_HEADER = 6  # A tag, and a length below 2^35.
+    SLACK = 8  # A varint is stored as a whole word.
+
+
+cdef struct Source:
+    Cursor name
+    Py_ssize_t name_length
+    Kind kind
+    Py_ssize_t count
+    const void* values  # Numbers, or spans.
+    const Py_buffer* views
+    const int64_t* splits
+    Cursor valid
+
+
+cdef inline Py_ssize_t varint_size(uint64_t value) noexcept nogil:
+    return (640 - 9 * leading_zeros(value | 1)) >> 6
+
+
+cdef inline Py_ssize_t field_size(Py_ssize_t length) noexcept nogil:
+    return 1 + varint_size(length) + length
+
+
+cdef inline uint8_t* put_varint(uint8_t* out, uint64_t value) noexcept nogil:
+    cdef Py_ssize_t size = varint_size(value)
+    if likely(size <= 8):
+        store64(out, spread_septets(value) | 0x0080808080808080ULL >> (64 - 8 * size))
+    else:
+        store64(out, spread_septets(value) | 0x8080808080808080ULL)
+        out[8] = value >> 56  # Its top bit is set just when there is a tenth byte.
+        out[9] = 1
+    return out + size
+
+
+cdef inline uint8_t* put_header(uint8_t* out, int tag, Py_ssize_t length) noexcept nogil:
+    out[0] = tag
+    if length < 0x80:
+        out[1] = length
+        return out + 2
+    return put_varint(out + 1, length)
+
+
+@cython.final
+cdef class Encoder:
+    cdef list held
+    cdef Py_ssize_t rows, work
+    cdef Vector sources, varints, data, spans
+
+    def __cinit__(self, columns, Py_ssize_t rows):
+        self.held = []
+        self.rows = rows
+        for column in columns:
+            self.add(column)
+
+    def __dealloc__(self):
+        discard(&self.sources)
+        discard(&self.varints)
+        discard(&self.data)
+        discard(&self.spans)
+
+    cdef const Py_buffer* hold(self, buffer, Py_ssize_t least) except NULL:
+        cdef Buffers held = Buffers((buffer,))
+        if held.views.len < least:
+            raise ValueError(f"a column has fewer than {self.rows} rows")
+        self.held.append(held)
+        self.work += held.views.len
+        return held.views
+
+    cdef add(self, column):
+        cdef Source source
+        cdef Values strings
+        cdef const Py_buffer* view = self.hold(column.name, 0)
+        source.name, source.name_length, source.kind = <Cursor>view.buf, view.len, column.kind
+        source.splits = <const int64_t*>self.hold(column.splits, 8 * (self.rows + 1)).buf
+        source.valid = NULL
+        if column.valid is not None:
+            source.valid = <Cursor>self.hold(column.valid, self.rows).buf
+        if source.kind == BYTES:
+            strings = Values(*column.values)
+            self.held.append(strings)
+            self.work += strings.nbytes
+            source.values, source.views, source.count = strings.spans, strings.views, strings.count
+        else:
+            view = self.hold(column.values, 0)
+            source.values, source.views, source.count = view.buf, NULL, view.len // (4 if source.kind == FLOAT else 8)
+        (<Source*>extend(&self.sources, sizeof(Source)))[0] = source
+
+    cdef int put_entry(self, const Source* source, Py_ssize_t row) except -1 nogil:
+        cdef Py_ssize_t i, start = source.splits[row], stop = source.splits[row + 1], length = 0, list_size = 0
+        cdef const Span* spans = <const Span*>source.values
+        cdef Cursor packed = NULL
+        cdef uint8_t* out
+        if not 0 <= start <= stop <= source.count:
+            with gil:
+                raise ValueError(f"the splits of row {row} are outside its column")
+        if source.kind == BYTES:
+            for i in range(start, stop):
+                list_size += field_size(spans[i].length)
+        elif source.kind == FLOAT:
+            packed, length = <Cursor>source.values + 4 * start, 4 * (stop - start)
+        else:
+            packed = out = reserve(&self.varints, 10 * (stop - start) + SLACK)
+            for i in range(start, stop):
+                out = put_varint(out, (<const uint64_t*>source.values)[i])
+            length = out - packed
+        if length:
+            list_size = field_size(length)
+        cdef Py_ssize_t entry_size = field_size(source.name_length) + field_size(field_size(list_size))
+        if entry_size > MAX_MESSAGE_SIZE:
+            return 1
+        out = put_header(reserve(&self.data, MAX_HEADER + entry_size + SLACK), FIRST, entry_size)
+        out = put_header(out, FIRST, source.name_length)
+        memcpy(out, source.name, source.name_length)
+        out = put_header(out + source.name_length, SECOND, field_size(list_size))
+        out = put_header(out, source.kind << 3 | DELIMITED, list_size)
+        if length:
+            memcpy(put_header(out, FIRST, length), packed, length)
+        elif source.kind == BYTES:
+            for i in range(start, stop):
+                out = put_header(out, FIRST, spans[i].length)
+                memcpy(out, span_start(source.views, spans + i), spans[i].length)
+                out += spans[i].length
+        self.data.size += field_size(entry_size)
+        return 0
+
+    cdef Py_ssize_t run(self) except -1 nogil:
+        """Gives the number of rows written, which is short if one is too large."""
+        cdef const Source* sources = <Source*>self.sources.data
+        cdef Span* spans = <Span*>extend(&self.spans, self.rows * sizeof(Span))
+        cdef uint8_t header[MAX_HEADER + SLACK]
+        cdef Py_ssize_t row, i, start, length, header_size
+        reserve(&self.data, self.work)
+        for row in range(self.rows):
+            # The record's length is known last, so its header goes at the end of a gap that is left for it.
+            store64(reserve(&self.data, 8), 0)
+            start = self.data.size = self.data.size + MAX_HEADER
+            for i in range(self.sources.size // <Py_ssize_t>sizeof(Source)):
+                if sources[i].valid == NULL or sources[i].valid[row]:
+                    if self.put_entry(sources + i, row) or self.data.size - start > MAX_MESSAGE_SIZE:
+                        return row
+            length = self.data.size - start
+            header_size = put_header(header, FIRST, length) - header
+            memcpy(self.data.data + start - header_size, header, header_size)
+            spans[row] = Span(0, start - header_size, header_size + length)
+        trim(&self.data)
+        return self.rows
+
+
+def encode_examples(columns, Py_ssize_t rows):
+    cdef Encoder encoder = Encoder(columns, rows)
+    cdef Py_ssize_t written
+    if encoder.work < WORTH_RELEASING:
+        written = encoder.run()
+    else:
+        with nogil:
+            written = encoder.run()
+    if written < rows:
+        raise OverflowError(written)
+    return to_array(&encoder.data, encoder.data.size, np.uint8), to_array(&encoder.spans, (rows, 3), np.int64)

@@ -1,0 +1,341 @@
+# cython: auto_pickle=False, cdivision=True
+"""Examples to columns.
+
+Records are taken a tile at a time. The first pass notes where each wanted feature lies, so the last copy of a name
+wins. The second goes column by column while the tile is still in cache, so each loop sees one kind of value.
+"""
+
+cimport cython
+from libc.stdint cimport int32_t, int64_t, uint8_t
+from libc.string cimport memcpy, memset
+
+from ._bits cimport Cursor, likely, prefetch
+from ._column cimport (
+    ANY_COUNT, FINE, IN_LISTS, MALFORMED, MISSING, NULLED, REFUSE, WRONG_COUNT, WRONG_KIND, Column, take_cells, take_steps
+)
+from ._cpu cimport VARINT_SLACK
+from ._memory cimport Vector, discard, extend, push, reallocate, reserve, to_array, trim
+from ._names cimport Name, Names, add_name, discard_names, make_name, slot_of, start_names
+from ._spans cimport Span, Values, buffer_end, prefetch_ahead, span_start
+from ._wire cimport BYTES, FIRST, FLOAT, INT64, SECOND, Cell, Entry, Field, read_entry, read_field
+
+import math
+import os
+
+import numpy as np
+
+from streamrec._kernel import _types
+
+cdef object UINT8 = np.dtype(np.uint8), BOOL = np.dtype(bool)
+cdef object INT64_TYPE = np.dtype(np.int64), FLOAT32 = np.dtype(np.float32)
+cdef Py_ssize_t MIN_SHARED_SIZE = _types.MIN_SHARED_SIZE
+
+cdef enum:
+    TILE_ROWS = 32
+    TILE_BYTES = 64 << 10
+    TILE_CELLS = 16 << 10
+    HEADROOM = 16  # Bytes before a default, since cells are also read backwards.
+
+
+@cython.final
+cdef class Parser:
+    cdef tuple wanted
+    cdef list defaults
+    cdef bint sequences
+    cdef Py_ssize_t width
+    # Columns are numbered features first, then feature lists, and each of the two has its own names.
+    cdef Names names[2]
+    cdef Vector blank_columns, blank_cells
+
+    def __cinit__(self, wanted, *, bint sequences):
+        cdef Column* column
+        cdef bytes name, default
+        cdef Names* names
+        self.wanted = tuple(wanted)
+        self.sequences = sequences
+        self.width = len(self.wanted)
+        self.defaults = []
+        for i in range(2):
+            start_names(&self.names[i], int.from_bytes(os.urandom(8)))
+        for feature in self.wanted:
+            name, default = feature.name, bytes(HEADROOM) + feature.default
+            self.defaults.append(default)
+            column = <Column*>memset(extend(&self.blank_columns, sizeof(Column)), 0, sizeof(Column))
+            column.kind = feature.kind
+            column.count = ANY_COUNT if feature.shape is None else math.prod(feature.shape)
+            column.item_size = sizeof(Span) if column.kind == BYTES else 4 if column.kind == FLOAT else 8
+            column.absence = feature.absence
+            column.default = Cell(<Cursor>default + HEADROOM, len(feature.default))
+            column.stepped = feature.stepped
+            column.packed = feature.packed
+            column.fill_left = _types.MAX_STEP_FILL
+            # An absent feature's cell starts as its default, so that it costs no more than a present one.
+            (<Cell*>extend(&self.blank_cells, sizeof(Cell)))[0] = Cell(NULL, 0) if column.stepped else column.default
+            if self.names[1].count and not column.stepped:
+                raise ValueError("features must come before feature lists")
+            names = &self.names[column.stepped]
+            add_name(names, make_name(names, name, len(name), <Cursor>name + len(name)))
+        reserve(&self.blank_columns, 0)
+        reserve(&self.blank_cells, 0)
+
+    def __dealloc__(self):
+        discard_names(&self.names[0])
+        discard_names(&self.names[1])
+        discard(&self.blank_columns)
+        discard(&self.blank_cells)
+
+    def parse(self, buffers, spans):
+        cdef Job job = Job.__new__(Job, self, Values(buffers, spans))
+        if job.records.is_large:
+            with nogil:
+                job.run()
+        else:
+            job.run()
+        return job.fault() if job.problem else job.parsed(tuple(buffers))
+
+
+cdef bint locate(const Names* shared, Cursor p, Cursor end, Cursor readable_end, Cell* cells) noexcept nogil:
+    """Note the wanted values of a serialized map. False if it is malformed."""
+    cdef Names names = shared[0]  # A copy can stay in registers while cells are written.
+    cdef Entry entry
+    cdef Name name
+    cdef int32_t number
+    while p < end:
+        p = read_entry(p, end, &entry)
+        if p == NULL:
+            return False
+        if likely(entry.name != NULL):
+            name = make_name(&names, entry.name, entry.name_length, readable_end)
+            number = slot_of(&names, &name)[0]
+            if number >= 0:
+                cells[number] = entry.value
+    return True
+
+
+cdef int share_strings(Column* column, Values records) noexcept nogil:
+    """Turn addresses into spans of the records' buffers. A default goes to one more buffer after those."""
+    cdef Span* span = <Span*>column.values.data
+    cdef Py_ssize_t _item, _tried, start, number = 0, count = records.buffers.count
+    for _item in range(column.items):
+        for _tried in range(count):
+            start = span.start - <int64_t>records.views[number].buf
+            if 0 <= start <= records.views[number].len - span.length:
+                span[0] = Span(number, start, span.length)
+                break
+            number = number + 1 if number + 1 < count else 0
+        else:
+            span[0] = Span(count, span.start - <int64_t>column.default.data + HEADROOM if span.length else 0, span.length)
+        span += 1
+    return 0
+
+
+cdef int settle_strings(Column* column, Values records, Vector* copies) except -1 nogil:
+    cdef Span* spans = <Span*>column.values.data
+    cdef Py_ssize_t i, total = 0
+    cdef uint8_t* out
+    for i in range(column.items):
+        total += spans[i].length
+    if not column.packed and total > MIN_SHARED_SIZE * column.items and total >= records.nbytes // 8:
+        return share_strings(column, records)
+    out = extend(copies, total)
+    total = 0
+    for i in range(column.items):
+        copy_string(out + total, <Cursor>spans[i].start, spans[i].length)
+        spans[i].start = total
+        total += spans[i].length
+    return 0
+
+
+cdef inline void copy_string(uint8_t* out, Cursor start, Py_ssize_t length) noexcept nogil:
+    if length:  # A null has no address.
+        memcpy(out, start, length)
+
+
+@cython.final
+cdef class Job:
+    """One call of `Parser.parse`."""
+
+    cdef Parser parser
+    cdef Values records
+    cdef Py_ssize_t width
+    cdef Column* columns
+    cdef Vector* copies  # Of each column's byte strings.
+    cdef Vector state, cells
+    cdef Py_ssize_t stride
+    cdef Cursor readable_ends[TILE_ROWS]
+
+    cdef int problem
+    cdef Py_ssize_t bad_row, bad_column, bad_step
+
+    def __cinit__(self, Parser parser, Values records):
+        cdef Py_ssize_t size = parser.blank_columns.size
+        self.parser = parser
+        self.records = records
+        self.columns = <Column*>extend(&self.state, size + parser.width * sizeof(Vector))
+        self.copies = <Vector*>(self.state.data + size)
+        memcpy(self.columns, parser.blank_columns.data, size)
+        memset(self.copies, 0, parser.width * sizeof(Vector))
+        self.width = parser.width
+        self.stride = parser.width | 1  # Odd, so that a column's cells spread over the cache's sets.
+
+    def __dealloc__(self):
+        for i in range(self.width):
+            discard(&self.columns[i].values)
+            discard(&self.columns[i].valid)
+            discard(&self.columns[i].cell_splits)
+            discard(&self.columns[i].step_splits)
+            discard(&self.copies[i])
+        discard(&self.state)
+        discard(&self.cells)
+
+    cdef void refuse(self, int problem, Py_ssize_t row, Py_ssize_t column, Py_ssize_t step) noexcept nogil:
+        self.problem, self.bad_row, self.bad_column, self.bad_step = problem, row, column, step
+
+    cdef int run(self) except -1 nogil:
+        cdef Py_ssize_t i, first, row = 0, done = 0, tile_start
+        cdef Py_ssize_t tile_rows = max(1, min(<Py_ssize_t>TILE_ROWS, TILE_CELLS // self.stride))
+        cdef Cell* cells = <Cell*>extend(&self.cells, (tile_rows + 1) * self.stride * sizeof(Cell))
+        for i in range(self.width):
+            self.start_column(&self.columns[i])
+        while row < self.records.count:
+            first, tile_start = row, done
+            while row < min(self.records.count, first + tile_rows) and done - tile_start < TILE_BYTES:
+                prefetch_ahead(self.records, row)
+                self.readable_ends[row - first] = buffer_end(self.records.views, &self.records.spans[row])
+                self.locate_record(row, cells + (row - first) * self.stride)
+                if self.problem:
+                    break
+                done += self.records.spans[row].length
+                row += 1
+            for i in range(self.width):
+                # After a problem, only an earlier row can take its place.
+                self.fill_column(i, cells + i, first, (self.bad_row if self.problem else row) - first)
+                if self.columns[i].count == ANY_COUNT or self.columns[i].stepped:
+                    self.plan_ahead(&self.columns[i].values, done)
+            if self.problem:
+                return 0
+        for i in range(self.width):
+            trim(&self.columns[i].values)
+            if self.columns[i].kind == BYTES:
+                settle_strings(&self.columns[i], self.records, &self.copies[i])
+        return 0
+
+    cdef int start_column(self, Column* column) except -1 nogil:
+        cdef Py_ssize_t rows = self.records.count, nbytes = self.records.nbytes
+        # No more than the records could hold, however large the shape.
+        cdef Py_ssize_t items = rows if column.count == ANY_COUNT else min(rows * column.count, rows + nbytes)
+        if column.kind == INT64 and column.count > 1:
+            items += min(10 * column.count, nbytes) + VARINT_SLACK
+        reserve(&column.values, items * column.item_size)
+        if column.count == ANY_COUNT:
+            reserve(&column.cell_splits, 8 * (rows + 1))
+            push(&column.cell_splits, 0)
+        if column.absence >= NULLED:
+            reserve(&column.valid, rows)
+        if column.stepped:
+            reserve(&column.step_splits, 8 * (rows + 1))
+            push(&column.step_splits, 0)
+        return 0
+
+    cdef int plan_ahead(self, Vector* values, Py_ssize_t done) except -1 nogil:
+        """Grow once, early, to the size that the records so far point to."""
+        cdef double expected = min(<double>values.size / (done + 1), 12.0) * self.records.nbytes
+        if expected > values.capacity and not self.problem:
+            reallocate(values, <Py_ssize_t>(1.125 * expected))
+        return 0
+
+    cdef void locate_record(self, Py_ssize_t row, Cell* cells) noexcept nogil:
+        cdef const Span* span = &self.records.spans[row]
+        cdef Cursor p = span_start(self.records.views, span), end = p + span.length
+        cdef Cursor readable_end = buffer_end(self.records.views, span)
+        cdef const Names* names = self.parser.names
+        cdef Field field
+        cdef bint fine = True, has_lists = False
+        memcpy(cells, self.parser.blank_cells.data, self.width * sizeof(Cell))
+        while p < end and fine:
+            p = read_field(p, end, &field)
+            if p == NULL:
+                fine = False
+                break
+            if field.tag == FIRST:
+                fine = locate(&names[0], field.data, field.end, readable_end, cells)
+            elif field.tag == SECOND and self.parser.sequences:
+                fine = locate(&names[1], field.data, field.end, readable_end, cells + names[0].count)
+            elif field.tag == SECOND:
+                has_lists = True
+        if not fine:
+            self.refuse(MALFORMED, row, -1, -1)
+        elif has_lists:
+            self.look_in_lists(row, cells, span_start(self.records.views, span), end)
+
+    cdef void look_in_lists(self, Py_ssize_t row, const Cell* cells, Cursor p, Cursor end) noexcept nogil:
+        """Refuse to call a feature absent when it is a feature list. To an Example, field 2 may hold anything."""
+        cdef Cell* lists = <Cell*>(self.cells.data + self.cells.size) - self.stride
+        cdef Field field
+        cdef Py_ssize_t i
+        memset(lists, 0, self.width * sizeof(Cell))
+        while p < end:
+            p = read_field(p, end, &field)
+            if p == NULL or field.tag == SECOND and not locate(self.parser.names, field.data, field.end, end, lists):
+                return
+        for i in range(self.width):
+            if lists[i].data != NULL and cells[i].data == self.columns[i].default.data:
+                self.refuse(IN_LISTS, row, i, -1)
+                return
+
+    cdef int fill_column(self, Py_ssize_t number, const Cell* cells, Py_ssize_t first, Py_ssize_t rows) except -1 nogil:
+        cdef Column* column = &self.columns[number]
+        cdef Py_ssize_t i, steps_before
+        cdef int problem
+        if not column.stepped:
+            problem = take_cells(column, cells, self.stride, rows, self.readable_ends, False)
+            if problem:
+                self.refuse(problem, column.cells, number, -1)
+            return 0
+        for i in range(rows):
+            if cells[i * self.stride].data == NULL and column.absence == REFUSE:
+                self.refuse(MISSING, first + i, number, -1)
+                break
+            steps_before = column.cells
+            problem = take_steps(column, cells[i * self.stride], self.readable_ends[i])
+            if problem:
+                self.refuse(problem, first + i, number, -1 if problem == MALFORMED else column.cells - steps_before)
+                break
+        return 0
+
+    cdef object fault(self):
+        problem = _types.Problem(self.problem)
+        if self.bad_column < 0:
+            return _types.Fault(self.bad_row, problem)
+        wanted = self.parser.wanted[self.bad_column]
+        found = self.columns[self.bad_column].found
+        return _types.Fault(self.bad_row, problem, wanted.name, wanted.stepped, found, self.bad_step)
+
+    cdef object values_of(self, Py_ssize_t number, tuple buffers):
+        cdef Column* column = &self.columns[number]
+        cdef Vector* copies = &self.copies[number]
+        if column.kind == BYTES:
+            if copies.data == NULL:
+                buffers += (np.frombuffer(self.parser.defaults[number], UINT8),)
+            else:
+                buffers = (to_array(copies, copies.size, UINT8),)
+            return buffers, to_array(&column.values, (column.items, 3), INT64_TYPE)
+        shape = column.items if column.count == ANY_COUNT else (column.cells,) + self.parser.wanted[number][2]
+        return to_array(&column.values, shape, FLOAT32 if column.kind == FLOAT else INT64_TYPE)
+
+    cdef object parsed(self, tuple buffers):
+        cdef list values = [], cells = [], valid = [], cell_splits = [], step_splits = []
+        cdef Column* column
+        cdef Py_ssize_t i
+        for i in range(self.width):
+            column = &self.columns[i]
+            values.append(self.values_of(i, buffers))
+            cells.append(column.cells)
+            valid.append(to_array(&column.valid, column.cells, BOOL) if column.absence >= NULLED else None)
+            cell_splits.append(splits_array(&column.cell_splits))
+            step_splits.append(splits_array(&column.step_splits))
+        return _types.Parsed(values, cells, valid, cell_splits, step_splits)
+
+
+cdef object splits_array(Vector* splits):
+    return to_array(splits, splits.size // 8, INT64_TYPE) if splits.size else None

@@ -1,0 +1,188 @@
+"""The decoder of tf.Example, which also does the work for SequenceExample."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+from streamrec import _kernel
+from streamrec._errors import LimitError
+from streamrec._kernel._types import Fault, Kind, Surveyed
+from streamrec.decode._columns import Bytes, Column
+from streamrec.decode._decoder import Decoder, Misfit
+from streamrec.decode._example_columns import STORED_DTYPES, FeatureReader
+from streamrec.decode._specs import Spec, VarLen
+
+MAX_SPARSE_CELLS = 1 << 24
+"""With no spec, rows times features of one batch, unless its records have as many bytes."""
+
+_SCREENED_ROWS = 4096
+
+Specs: TypeAlias = Mapping[str, Spec]
+_Kinds: TypeAlias = tuple[tuple[bytes, int], ...]
+
+
+class _Plan(Decoder):
+    """Decodes features that are all known."""
+
+    def __init__(self, features: Specs, lists: Specs, sequences: bool) -> None:
+        self._readers = [FeatureReader(name, spec, False) for name, spec in features.items()]
+        self._readers += [FeatureReader(name, spec, True) for name, spec in lists.items()]
+        self._names = [reader.name for reader in self._readers]
+        self._by_name: dict[tuple[bytes | None, bool], FeatureReader] = {
+            (reader.wanted.name, reader.wanted.stepped): reader for reader in self._readers
+        }
+        self._unfinished = [(i, reader) for i, reader in enumerate(self._readers) if not reader.is_plain]
+        self._checks_values = any(reader.checks_values for reader in self._readers)
+        self._parser = _kernel.Parser([reader.wanted for reader in self._readers], sequences=sequences)
+
+    def decode(self, payloads: Bytes) -> dict[str, Column]:
+        parsed = self._parser.parse(payloads._buffers, payloads._spans)
+        if isinstance(parsed, Fault):
+            if self._checks_values and parsed.row:
+                self.decode(payloads[: parsed.row])  # An earlier row may have a bad value.
+            raise self.explain(parsed, payloads)
+        columns = dict(zip(self._names, parsed.values, strict=True))
+        misfits = []
+        for number, reader in self._unfinished:
+            try:
+                columns[reader.name] = reader.column(parsed, number)
+            except Misfit as misfit:
+                misfits.append(misfit.with_traceback(None))
+        if misfits:
+            raise _take_first(misfits)
+        return columns
+
+    def explain(self, fault: Fault, payloads: Bytes) -> Misfit:
+        from streamrec.decode._example_faults import explain  # It needs protobuf, which good data does not.
+
+        return explain(fault, payloads[fault.row], self._by_name.get((fault.name, fault.stepped)))
+
+    def misfits(self, payloads: Bytes) -> list[Misfit]:
+        found = []
+        step = max(1, min(_SCREENED_ROWS, MAX_SPARSE_CELLS // (8 * len(self._readers) + 1)))
+        for start in range(0, len(payloads), step):
+            part = payloads if step >= len(payloads) else payloads[start : start + step]
+            try:
+                self.decode(part)
+            except Misfit:
+                for misfit in super().misfits(part):
+                    misfit.row += start
+                    found.append(misfit)
+        return found
+
+    def describe(self) -> dict[str, Any]:
+        return {"features": {reader.name: reader.spec.to_json() for reader in self._readers}}
+
+
+class ExampleDecoder(Decoder):
+    """Decodes the features that have a spec; with None, every feature that has a kind, as `VarLen`."""
+
+    _sequences = False
+
+    def __init__(self, features: Specs | None, lists: Specs | None = None) -> None:
+        self._features = features
+        self._lists = lists if self._sequences else {}
+        self._plan_for = functools.lru_cache(8)(
+            functools.partial(_plan, features, self._lists, self._sequences)
+        )
+        self._plan = None if features is None or self._lists is None else self._plan_for((), ())
+
+    def decode(self, payloads: Bytes) -> dict[str, Column]:
+        if self._plan is not None:
+            return self._plan.decode(payloads)
+        found = self._survey(payloads)
+        misfit = self._clash(payloads, found) or _too_sparse(payloads, found)
+        if misfit is None or (found.faults and found.faults[0].row <= misfit.row):
+            plan = self._plan_for(found.features, found.lists)
+            if not found.faults:
+                return plan.decode(payloads)
+            misfit = plan.explain(found.faults[0], payloads)
+        if misfit.row:
+            self.decode(payloads[: misfit.row])  # An earlier row may be bad in a way that a survey misses.
+        raise misfit
+
+    def misfits(self, payloads: Bytes) -> list[Misfit]:
+        if self._plan is not None:
+            return self._plan.misfits(payloads)
+        found = self._survey(payloads)
+        if self._shared_names(found):
+            return super().misfits(payloads)
+        # All rows are held to the kinds that came first, so that those which are left decode together.
+        plan = self._plan_for(found.features, found.lists)
+        misfits = [plan.explain(fault, payloads) for fault in found.faults]
+        if not misfits:
+            return plan.misfits(payloads)
+        rest = sorted(set(range(len(payloads))) - {misfit.row for misfit in misfits})
+        for misfit in plan.misfits(payloads.take(rest)):
+            misfit.row = rest[misfit.row]
+            misfits.append(misfit)
+        return sorted(misfits, key=lambda misfit: misfit.row)
+
+    def _survey(self, payloads: Bytes) -> Surveyed:
+        lists = self._lists is None if self._sequences else None
+        return _kernel.survey(payloads._buffers, payloads._spans, context=self._features is None, lists=lists)
+
+    def _shared_names(self, found: Surveyed) -> set[str]:
+        if not self._sequences:
+            return set()
+        return _specs(self._features, found.features).keys() & _specs(self._lists, found.lists).keys()
+
+    def _clash(self, payloads: Bytes, found: Surveyed) -> Misfit | None:
+        def shared_up_to(row: int) -> set[str]:
+            return self._shared_names(self._survey(payloads[: row + 1]))
+
+        if not self._shared_names(found):
+            return None
+        row = bisect.bisect(range(len(payloads)), False, key=lambda row: bool(shared_up_to(row)))
+        name = min(shared_up_to(row))
+        return Misfit(
+            row, name, f"{name!r} is both a feature and a feature list; give specs that name one of them"
+        )
+
+    def describe(self) -> dict[str, Any]:
+        return {"decoder": "example", "features": describe_specs(self._features)}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._features, self._lists)
+
+    def __repr__(self) -> str:
+        return f"ExampleDecoder({self._features!r})"
+
+
+def _take_first(misfits: list[Misfit]) -> Misfit:
+    """Empties the list, or the raising frame and the exception would hold each other, and the columns."""
+    first = min(misfits, key=lambda misfit: misfit.row)
+    misfits.clear()
+    return first
+
+
+def describe_specs(specs: Specs | None) -> dict[str, Any] | None:
+    return None if specs is None else {name: spec.to_json() for name, spec in specs.items()}
+
+
+_VAR_LEN = {kind.value: VarLen(STORED_DTYPES[kind]) for kind in Kind}
+
+
+def _specs(given: Specs | None, found: _Kinds) -> Specs:
+    return {name.decode(): _VAR_LEN[kind] for name, kind in found} if given is None else given
+
+
+def _plan(
+    features: Specs | None, lists: Specs | None, sequences: bool, found_features: _Kinds, found_lists: _Kinds
+) -> _Plan:
+    return _Plan(_specs(features, found_features), _specs(lists, found_lists), sequences)
+
+
+def _too_sparse(payloads: Bytes, found: Surveyed) -> Misfit | None:
+    """Each feature costs a row split in every row, also where it is absent."""
+    width = len(found.features) + len(found.lists)
+    if width * len(payloads) <= MAX_SPARSE_CELLS or width * len(payloads) <= payloads.nbytes:
+        return None
+    reason = (
+        f"{len(payloads)} rows of {width} features, nearly all absent, are more than {MAX_SPARSE_CELLS} cells;"
+        " name the features that you want in a spec, or lower batch_size"
+    )
+    return Misfit(MAX_SPARSE_CELLS // width, None, reason, LimitError, MAX_SPARSE_CELLS, "batch_size")
