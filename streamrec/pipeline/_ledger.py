@@ -65,11 +65,11 @@ class Ledger:
         """Whether any file that was read began with this frame."""
         return head in self._heads
 
-    def suspects(self, digests: Iterable[int]) -> list[str]:
+    def suspects(self, digests: Iterable[int]) -> list[tuple[str, FileProgress]]:
         """Lines whose consumed content has one of these digests, and which may have lost their file."""
         found: list[str] = []
         for digest in filter(self._names_by_digest.__contains__, digests):
             names = self._names_by_digest[digest]
             # Among many equal files, looking at each for every new one would take quadratic time.
             found += sorted(names if len(names) <= _MOST_SUSPECTS else names & self.absent)[:_MOST_SUSPECTS]
-        return found
+        return [(name, self.lines[name]) for name in found]

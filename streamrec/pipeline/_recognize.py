@@ -156,15 +156,14 @@ class Recognizer:
 
     async def _find_rename(self, reader: FileReader, channel: Channel) -> Place | None:
         ledger, name = self._ledger, reader.entry.name
-        suspects: list[str] = []
+        suspects: list[tuple[str, FileProgress]] = []
         while isinstance(item := await reader.next(), Chunk | Gap):
             if isinstance(item, Chunk) and item.digests is not None:
                 suspects += ledger.suspects(item.digests.tolist())
         reader.release()
         is_copy = False
-        for other in reversed(suspects):  # The longest match first.
-            line = ledger.lines.get(other)
-            if line is None or other in (name, name + DISPLACED):
+        for other, line in reversed(suspects):  # The longest match first.
+            if other in (name, name + DISPLACED):
                 continue
             if not await self._has_left(other, line, channel):
                 is_copy = True

@@ -1,0 +1,78 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet
+KERNEL_SOURCES := $(wildcard $(addprefix streamrec/_kernel/_compiled/*.,pyx pxd c h))
+FUZZ_SECONDS ?= 150
+
+.PHONY: help demo test lint format everything bench bench-all bench-peers soak fuzz sanitize test-arm \
+	test-installs protos clean
+
+help: ## List the targets
+	@sed -n 's/^\([a-z-]*\):.* ## /\1\t/p' Makefile | expand -t 16
+
+$(VENV)/.made:
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) 'pip>=25.1'
+	touch $@
+
+$(VENV)/.package: $(VENV)/.made pyproject.toml $(KERNEL_SOURCES)
+	$(INSTALL) --editable .
+	touch $@
+
+$(VENV)/.group-%: $(VENV)/.made pyproject.toml
+	$(INSTALL) --group $*
+	touch $@
+
+.PRECIOUS: $(VENV)/.group-%
+TESTING := $(VENV)/.package $(VENV)/.group-test
+BENCHING := $(TESTING) $(VENV)/.group-oracle
+EVERYTHING := $(BENCHING) $(VENV)/.group-training $(VENV)/.group-lint $(VENV)/.group-build
+
+demo: $(VENV)/.package ## Write a few gzip shards, and stream them into safetensors
+	$(BIN)/python examples/demo.py
+
+test: $(TESTING) ## Run the tests; those that need an optional part skip
+	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+everything: $(EVERYTHING) ## Install the optional parts too: TensorFlow, PyTorch, JAX, Ray and the linters
+
+lint: $(EVERYTHING) ## ruff and mypy
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+format: $(VENV)/.group-lint ## Format the code
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+
+bench: $(BENCHING) ## The six workloads against tf.data, then memory, latency and scaling
+	$(BIN)/python -m bench
+	$(BIN)/python -m bench.resources
+
+bench-all: bench $(EVERYTHING) ## Every benchmark but the other peers
+	$(BIN)/python -m bench.general
+	$(BIN)/python -m bench.checkpoint
+	$(BIN)/python -m bench.training
+	$(BIN)/python -m bench.following
+
+bench-peers: $(BENCHING) ## DALI, tfx-bsl and tfrecord, each in an environment of its own
+	$(BIN)/python -m bench.peers
+
+soak: $(TESTING) ## Kill a running ingest hundreds of times, and check its output
+	$(BIN)/python -m tests.soak
+
+fuzz: $(TESTING) $(VENV)/.group-build $(VENV)/.group-fuzz ## Fuzz each parser for FUZZ_SECONDS
+	for target in $(basename $(notdir $(filter-out tests/fuzz/_% tests/fuzz/test_%,$(wildcard tests/fuzz/*.py)))); do \
+		$(BIN)/python -m tests.fuzz $$target $(FUZZ_SECONDS) || exit 1; \
+	done
+
+test-installs: $(VENV)/.group-build ## Install from a wheel, the sdist and git, and with no compiler
+	$(BIN)/python -m tests.installs $(PYTHONS)
+
+protos: $(VENV)/.package $(VENV)/.group-oracle ## Rebuild the descriptor set after a change in protos/
+	$(BIN)/python protos/generate.py
+
+clean: ## Remove the environment, builds and benchmark data
+	rm -rf $(VENV) .cache build dist *.egg-info
+	find streamrec -name '*.so' -delete

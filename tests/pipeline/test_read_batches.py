@@ -1,0 +1,155 @@
+import pickle
+import threading
+
+import numpy as np
+import pytest
+
+import streamrec as sr
+from tests.support.frames import flip, frame, frames
+from tests.support.shards import ID, TIGHT, example, ids_of, numbered, read_all, read_ids, write_shards
+
+COUNTS = [37, 0, 5, 120, 1, 64]
+
+
+@pytest.mark.parametrize("options", [{}, TIGHT, {"workers": 1, "max_open_files": 1, "memory_limit": 1}])
+@pytest.mark.parametrize("batch_size", [1, 16, 1000])
+def test_batches_are_full_across_files(tmp_path, options, batch_size):
+    ids = write_shards(tmp_path, COUNTS, "mixed")
+    batches = read_all(tmp_path, batch_size=batch_size, **options)
+    assert ids_of(batches) == ids
+    assert {batch.num_rows for batch in batches[:-1]} <= {batch_size}
+    whole = len(ids) - len(ids) % batch_size
+    assert read_ids(tmp_path, batch_size=batch_size, drop_remainder=True, **options) == ids[:whole]
+
+
+def test_unordered_keeps_the_order_within_each_file(tmp_path):
+    ids = write_shards(tmp_path, [300] * 5, "mixed")
+    got = read_ids(tmp_path, ordered=False, batch_size=50, buffer_size=512)
+    assert sorted(got, key=lambda i: i // 300) == ids
+
+
+@pytest.mark.parametrize("ordered", [True, False])
+def test_many_small_files(tmp_path, ordered):
+    ids = write_shards(tmp_path, [n % 4 for n in range(400)], "mixed")
+    stats = sr.Stats()
+    got = read_ids(tmp_path, ordered=ordered, batch_size=100, stats=stats)
+    assert (got if ordered else sorted(got)) == ids
+    assert (stats.files_done, stats.batches, stats.stored_bytes_read) == (400, 6, stats.stored_bytes)
+
+
+def test_records_far_larger_than_the_budget_pass(tmp_path):
+    big = [example(id=i, pad=bytes([i]) * 300_000) for i in range(12)]
+    for number in range(4):
+        (tmp_path / str(number)).write_bytes(frames(big[3 * number : 3 * number + 3]))
+    for ordered in (True, False):
+        assert sorted(read_ids(tmp_path, batch_size=2, ordered=ordered, **TIGHT)) == list(range(12))
+
+
+def test_batches_stay_valid_and_writable_and_pickle(tmp_path):
+    ids = write_shards(tmp_path, [500, 500])
+    batches = read_all(tmp_path, sr.Payloads(), batch_size=10, **TIGHT)
+    assert [payload for batch in batches for payload in batch["payload"]] == numbered(ids)
+    batch = read_all(tmp_path, batch_size=10)[3]
+    batch["id"][0] = -1
+    copy = pickle.loads(pickle.dumps(batch))
+    assert (copy["id"].tolist(), copy.cursor) == ([-1, *range(31, 40)], batch.cursor)
+
+
+def test_good_records_come_before_a_misfit_and_its_place(tmp_path):
+    path = tmp_path / "a"
+    good = numbered(range(25))
+    path.write_bytes(frames([*good, example(id=b"text"), *good]))
+    got = []
+    with pytest.raises(sr.DecodeError) as caught, sr.read_batches(path, ID, batch_size=10) as batches:
+        got.extend(batches)
+    assert [batch.num_rows for batch in got] == [10, 10, 5]
+    error = caught.value
+    assert (error.feature, error.path, error.index, error.offset) == ("id", str(path), 25, len(frames(good)))
+    assert read_ids(path, resume=got[-1].cursor, on_error="skip") == list(range(25))
+
+
+def test_good_records_come_before_damage_in_a_short_batch():
+    got = []
+    with pytest.raises(sr.TruncatedError), sr.read_batches(frames(numbered(range(25)))[:-1], ID) as batches:
+        got.extend(batches)
+    assert ids_of(got) == list(range(24))
+
+
+@pytest.mark.parametrize("options", [{}, TIGHT])
+def test_skipped_records_leave_batches_full_and_every_byte_accounted_for(options):
+    parts = [frame(payload) for payload in numbered(range(100))]
+    parts[0] = frame(b"\xff junk")
+    parts[17] = flip(parts[17], 14)
+    parts[18] = frame(example(other=1))
+    parts[99] = frame(example(id=b"text"))
+    data, skips = b"".join(parts), []
+    with sr.read_batches(data, ID, batch_size=8, on_error="skip", on_skip=skips.append, **options) as stream:
+        batches = list(stream)
+    assert ids_of(batches) == [i for i in range(100) if i not in (0, 17, 18, 99)]
+    assert {batch.num_rows for batch in batches} == {8}
+    assert [data[skip.start : skip.end] for skip in skips] == [parts[i] for i in (0, 17, 18, 99)]
+    assert stream.stats.bytes + stream.stats.skipped_bytes == len(data)
+
+
+def test_a_skip_in_a_dropped_remainder_is_still_reported():
+    skips = []
+    data = frames([*numbered(range(5)), b"\xff"])
+    got = read_ids(data, batch_size=4, drop_remainder=True, on_error="skip", on_skip=skips.append)
+    assert (got, len(skips)) == ([0, 1, 2, 3], 1)
+
+
+def test_files_that_disagree_on_a_kind_lose_nothing_under_skip():
+    sources = [frames([example(a=1), example(a=2)]), frames([example(a=b"x")])]
+    batches = read_all(sources, None, on_error="skip")
+    assert [batch["a"].tolist() for batch in batches] == [[[1], [2]], [[b"x"]]]
+
+
+def test_a_transform_may_drop_every_row_and_the_cursor_moves_on(tmp_path):
+    write_shards(tmp_path, [30])
+    batches = read_all(tmp_path, batch_size=10, transform=lambda batch: batch.take(batch["id"] >= 15))
+    assert [batch.num_rows for batch in batches] == [0, 5, 10]
+    assert read_ids(tmp_path, resume=batches[0].cursor) == list(range(10, 30))
+
+
+def test_workers_run_in_parallel_within_one_file(tmp_path):
+    ids = write_shards(tmp_path, [60])
+    meeting = threading.Barrier(3, timeout=30)
+
+    def transform(batch):
+        meeting.wait()
+        return {"id": batch["id"]}
+
+    assert read_ids(tmp_path, batch_size=10, workers=3, transform=transform) == ids
+
+
+def test_a_transform_can_read_another_stream(tmp_path):
+    write_shards(tmp_path, [40])
+    batches = read_all(tmp_path, batch_size=5, transform=lambda batch: {"id": read_ids(tmp_path, limit=1)})
+    assert ids_of(batches) == [0] * 8
+
+
+@pytest.mark.parametrize("error", [KeyError("mine"), ExceptionGroup("mine", [ValueError()])])
+def test_a_users_exception_passes_unchanged(error):
+    def fail(_):
+        raise error
+
+    for options in ({"transform": fail}, {"decoder": fail, "on_error": "skip"}):
+        with pytest.raises(type(error)) as caught:
+            read_all(frames(numbered(range(3))), **options)
+        assert caught.value is error
+
+
+def test_a_callable_decodes(tmp_path):
+    ids = write_shards(tmp_path, COUNTS)
+    batches = read_all(tmp_path, lambda payloads: {"size": [len(p) for p in payloads]}, batch_size=50)
+    assert np.concatenate([batch["size"] for batch in batches]).tolist() == list(map(len, numbered(ids)))
+
+
+@pytest.mark.parametrize("options", [{}, {"shuffle": True, "shuffle_bytes": 3000}, {"shard": (1, 9)}])
+def test_provenance_leads_back_to_each_record(tmp_path, options):
+    write_shards(tmp_path, COUNTS, "mixed")
+    with sr.read_records(tmp_path) as records:
+        id_at = {(record.path, record.offset): i for i, record in enumerate(records)}
+    batches = read_all(tmp_path, batch_size=50, provenance=True, **options)
+    places = [place for batch in batches for place in zip(batch["_path"], batch["_offset"], strict=True)]
+    assert [id_at[place] for place in places] == ids_of(batches) != []

@@ -1,0 +1,87 @@
+import numpy as np
+import pytest
+
+import streamrec as sr
+from streamrec.pipeline._shuffle import permutation
+from tests.support.frames import flip
+from tests.support.shards import ID, TIGHT, ids_of, read_all, read_ids, stored, write_shards
+
+SHUFFLE = {"shuffle": True, "seed": 3, "shuffle_bytes": 4000, "batch_size": 16}
+COUNTS = [60, 0, 5, 90, 1, 24, 30, 30, 12, 7, 40]
+
+
+def test_the_generator_is_splitmix64():
+    # Its published first outputs for seed 1234567.
+    outputs = [6457827717110365317, 3203168211198807973, 9817491932198370423, 4593380528125082431]
+    assert permutation(4, 1234567).tolist() == sorted(range(4), key=outputs.__getitem__)
+
+
+def test_the_order_depends_on_seed_and_epoch_and_on_no_tuning(tmp_path):
+    ids = write_shards(tmp_path, COUNTS, "mixed")
+    order = read_ids(tmp_path, **SHUFFLE)
+    assert sorted(order) == ids != order
+    for tuning in (TIGHT, {"workers": 1}, {"workers": 5, "ordered": False}, {"max_open_files": 8}):
+        assert read_ids(tmp_path, **SHUFFLE | tuning) == order
+    for other in ({"seed": 4}, {"epoch": 1}):
+        different = read_ids(tmp_path, **SHUFFLE | other)
+        assert sorted(different) == ids
+        assert different != order
+    assert read_ids(tmp_path, skip=70, limit=100, **SHUFFLE) == order[70:170]
+
+
+def test_files_are_mixed_from_the_first_batch(tmp_path):
+    write_shards(tmp_path, [500] * 8)
+    first = read_ids(tmp_path, shuffle=True, shuffle_bytes=20_000, limit=100)
+    assert len({i // 500 for i in first}) == 8
+    assert 0.35 < np.mean(np.diff(first) > 0) < 0.65
+
+
+def test_a_window_over_many_small_files(tmp_path):
+    ids = write_shards(tmp_path, [2] * 300)
+    assert sorted(read_ids(tmp_path, shuffle=True, batch_size=64)) == ids
+
+
+@pytest.mark.parametrize("choice", [{}, {"shard": (1, 3), "skip": 5}, {"on_error": "skip"}])
+def test_resuming_at_every_step_gives_the_unbroken_batches(tmp_path, choice):
+    write_shards(tmp_path, COUNTS, "mixed")
+    if "on_error" in choice:
+        path = tmp_path / "part-0000"
+        path.write_bytes(flip(path.read_bytes(), 1500))
+
+    def run(**resume):
+        return read_all(
+            tmp_path, transform=lambda b: {**b, "seed": [b.seed] * b.num_rows}, **SHUFFLE | choice | resume
+        )
+
+    def content(batches):
+        return [(batch["id"].tolist(), batch["seed"][0]) for batch in batches]
+
+    batches = run()
+    assert len({batch.seed for batch in batches}) == len(batches)
+    for taken, batch in enumerate(batches, 1):
+        assert content(run(resume=stored(batch.cursor), **TIGHT)) == content(batches[taken:])
+
+
+def test_resuming_rereads_only_the_current_window(tmp_path):
+    write_shards(tmp_path, [50] * 40)
+    cursor = read_all(tmp_path, **SHUFFLE)[-3].cursor
+    stats = sr.Stats()
+    read_all(tmp_path, resume=cursor, stats=stats, **SHUFFLE)
+    assert stats.files <= 8
+
+
+def test_a_cursor_for_another_seed_is_refused(tmp_path):
+    write_shards(tmp_path, COUNTS)
+    cursor = read_all(tmp_path, **SHUFFLE)[2].cursor
+    with pytest.raises(sr.CursorError, match="seed was 3 and is now 4"):
+        read_all(tmp_path, **SHUFFLE | {"seed": 4, "resume": cursor})
+
+
+def test_damage_comes_after_the_records_before_it(tmp_path):
+    write_shards(tmp_path, [100])
+    path = tmp_path / "part-0000"
+    path.write_bytes(path.read_bytes()[:-1])
+    got = []
+    with pytest.raises(sr.TruncatedError), sr.read_batches(path, ID, **SHUFFLE) as batches:
+        got.extend(batches)
+    assert sorted(ids_of(got)) == list(range(99))

@@ -1,0 +1,77 @@
+"""The package as a whole: its front door, its layers, and what importing it does."""
+
+import ast
+import importlib
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import streamrec as sr
+
+PACKAGE = Path(sr.__file__).parent
+ROOT = Path(__file__).parent.parent
+LAYERS = [
+    {"_kernel", "_proto", "_errors", "_extras", "_threads"},
+    {"storage"},
+    {"records"},
+    {"decode"},
+    {"pipeline"},
+    {"sinks", "checkpoint", "graph", "ops"},
+    {"cli", "daemon", "torch", "ray", "testing", "__main__", "__init__"},
+]
+LAYER_OF = {name: level for level, names in enumerate(LAYERS) for name in names}
+
+
+def imported_names(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_point_down_and_never_at_tensorflow():
+    wrong = []
+    for path in PACKAGE.rglob("*.py"):
+        own = LAYER_OF[path.relative_to(PACKAGE).parts[0].removesuffix(".py")]
+        for name in imported_names(path):
+            top, part, *_ = [*name.split("."), "__init__"]
+            is_higher = top == "streamrec" and LAYER_OF.get(part, LAYER_OF["__init__"]) > own
+            if is_higher or top == "tensorflow":
+                wrong.append(f"{path.relative_to(PACKAGE)} imports {name}")
+    assert wrong == []
+
+
+@pytest.mark.parametrize("name", ["", ".sinks", ".checkpoint", ".graph", ".ops", ".testing"])
+def test_every_public_name_is_there_and_documented(name):
+    module = importlib.import_module("streamrec" + name)
+    manual = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
+    assert [public for public in module.__all__ if not getattr(module, public).__doc__] == []
+    assert [public for public in module.__all__ if not re.search(rf"\b{public}\b", manual)] == []
+
+
+def test_type_checkers_see_the_same_names():
+    seen = {name.rpartition(".")[2] for name in imported_names(PACKAGE / "__init__.py")}
+    assert seen - {"importlib", "TYPE_CHECKING"} == set(sr.__all__) == {*sr._HOME_OF, *sr._SUBPACKAGES}
+
+
+def test_reading_starts_nothing_at_import_and_loads_no_heavy_module():
+    code = """if True:
+        import sys, threading, streamrec as sr
+        sr.read_batches, sr.read_records, sr.ingest, sr.sinks.Safetensors
+        print(threading.active_count(), *{"tensorflow", "torch", "pyarrow", "obstore", "rich"} & set(sys.modules))
+    """
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "1\n"
+
+
+def test_links_in_the_docs_lead_somewhere():
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    links = [
+        (page, link) for page in pages for link in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
+    ]
+    assert links
+    assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
