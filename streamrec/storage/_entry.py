@@ -24,7 +24,7 @@ class Entry(NamedTuple):
 
 
 def local_version(status: os.stat_result) -> str:
-    return f"{status.st_size}-{status.st_mtime_ns}-{status.st_ino}"
+    return f"{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}-{status.st_ino}"
 
 
 def local_entry(path: str, name: str, status: os.stat_result) -> Entry:

@@ -13,7 +13,7 @@ from anyio.abc import TaskGroup
 from streamrec.storage._buffered import BytesInput, Input
 from streamrec.storage._entry import Entry
 from streamrec.storage._local import LocalInput
-from streamrec.storage._retry import Calls, FileChanged, Policy, retrying
+from streamrec.storage._retry import Calls, FileChanged, Policy, is_retryable, retrying
 from streamrec.storage._streams import (
     FileObject,
     Pipe,
@@ -28,13 +28,15 @@ __all__ = ["BytesInput", "FileChanged", "Input", "open_input", "read_small"]
 
 MAX_SMALL_FILE = 64 << 20
 _SLOW_FILE_SECONDS = 0.002
-_SMALL_READS_AT_ONCE = 16
 
 
 async def open_input(
-    entry: Entry, policy: Policy, *, buffer_size: int, read_ahead: int, tasks: TaskGroup
+    entry: Entry, policy: Policy, *, buffer_size: int, read_ahead: int, tasks: TaskGroup, fresh: bool = False
 ) -> Input:
-    """Open `entry` at offset 0. The input holds at most `read_ahead` bytes, fetched by a task in `tasks`."""
+    """Open `entry` at offset 0. The input holds at most `read_ahead` bytes, fetched by a task in `tasks`.
+
+    `fresh` drops a local file's cached pages first.
+    """
     if entry.location is None:
         return _open_handle(entry, policy, max(1, min(buffer_size, read_ahead // 2)), tasks)
     if is_url(entry.location):
@@ -42,7 +44,7 @@ async def open_input(
 
         return RemoteInput(entry, policy, buffer_size=buffer_size, read_ahead=read_ahead, tasks=tasks)
     file = LocalInput(entry.location, policy, buffer_size=buffer_size, read_ahead=read_ahead, tasks=tasks)
-    await file.open()
+    await file.open(fresh=fresh)
     return file
 
 
@@ -60,7 +62,7 @@ def _open_handle(entry: Entry, policy: Policy, buffer_size: int, tasks: TaskGrou
 
 
 async def read_small(entries: Sequence[Entry], policy: Policy) -> list[bytes | OSError]:
-    """Read whole replayable files: in one thread hop while storage is quick, and else many at once.
+    """Read whole replayable files, one at a time: in one thread hop, while storage is quick.
 
     A file that turns out larger than `MAX_SMALL_FILE` gives EFBIG, and needs `open_input`.
     """
@@ -69,26 +71,15 @@ async def read_small(entries: Sequence[Entry], policy: Policy) -> list[bytes | O
         try:
             await Calls(entries[0].path, policy.timeout).run(_read_while_quick, entries, quick)
         except OSError as error:  # The file that failed is tried again below.
-            if policy.on_retry and not isinstance(error, FileNotFoundError | PermissionError):
+            if policy.on_retry and is_retryable(error):
                 policy.on_retry(entries[min(len(quick), len(entries) - 1)].path, error)
-    results: dict[int, bytes | OSError] = dict(enumerate(quick[:]))
-    waiting = iter(range(len(results), len(entries)))
-
-    async def work(tasks: TaskGroup) -> None:
-        for index in waiting:
-            try:
-                results[index] = await _read_whole(entries[index], policy, tasks)
-            except OSError as error:
-                results[index] = error
-
-    if len(results) < len(entries):
+    results: list[bytes | OSError] = [*quick]
+    for entry in entries[len(results) :]:
         try:
-            async with anyio.create_task_group() as tasks:
-                for _ in range(min(_SMALL_READS_AT_ONCE, len(entries) - len(results))):
-                    tasks.start_soon(work, tasks)
-        except ExceptionGroup as group:  # A file object's own exception.
-            raise group.exceptions[0] from None
-    return [results[index] for index in range(len(entries))]
+            results.append(await _read_whole(entry, policy))
+        except OSError as error:
+            results.append(error)
+    return results
 
 
 def _is_local(entry: Entry) -> bool:
@@ -121,10 +112,19 @@ def _read_local(entry: Entry) -> bytes:
         os.close(fd)
 
 
-async def _read_whole(entry: Entry, policy: Policy, tasks: TaskGroup) -> bytes:
+async def _read_whole(entry: Entry, policy: Policy) -> bytes:
     if _is_local(entry):
         calls = Calls(entry.path, policy.timeout)
         return await retrying(lambda: calls.run(_read_local, entry), policy, entry.path)
+    async with anyio.create_task_group() as tasks:
+        try:
+            return await _drain(entry, policy, tasks)
+        except Exception as error:  # Raised in here, it would come out inside an ExceptionGroup.
+            failure = error
+    raise failure
+
+
+async def _drain(entry: Entry, policy: Policy, tasks: TaskGroup) -> bytes:
     view = memoryview(bytearray(min(entry.size or 0, MAX_SMALL_FILE) + 4096))
     file = await open_input(entry, policy, buffer_size=len(view), read_ahead=2 * len(view), tasks=tasks)
     try:

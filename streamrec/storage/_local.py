@@ -33,8 +33,16 @@ class LocalInput(ForwardReader):
         self._file: Descriptor | None = None
         self._try_cache = bool(_NO_WAIT)  # Until the file system says that it has no such reads.
 
-    async def open(self) -> None:
-        await retrying(self._open, self._policy, self._path)
+    async def open(self, *, fresh: bool) -> None:
+        file = await retrying(self._open, self._policy, self._path)
+        if fresh and hasattr(os, "posix_fadvise"):
+            try:
+                await self._calls.run(file.use, lambda fd: os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED))
+            except BaseException as error:  # After a failure the first read opens the file again.
+                self._file = None
+                _discard(file)
+                if not isinstance(error, OSError):
+                    raise
 
     async def _open(self) -> Descriptor:
         file = Descriptor(self._path)

@@ -52,6 +52,8 @@ class PathSource:
         split = magic[0] if magic else max(len(parts) - 1, first)
         self._fixed_root = "/".join(parts[:split]) or ("/" if text.startswith("/") else "")
         self._glob = tuple(part for part in parts[split:] if part not in ("", ".")) if magic else ()
+        self.is_pattern = bool(self._glob or self._shards)
+        self._names_start = ""
 
     def root_components(self) -> list[str]:
         """The folder that holds all of this source, whatever it turns out to be."""
@@ -60,6 +62,12 @@ class PathSource:
     def anchor(self, depth: int) -> None:
         """Name files from the folder that is `depth` components deep, and not from the source's own."""
         self._anchor = depth
+        self._names_start = "/".join(
+            self._components(self._fixed_root if self.is_pattern else self.text)[depth:]
+        )
+
+    def may_hold(self, name: str) -> bool:
+        return name.startswith(self._names_start)
 
     def _components(self, location: str) -> list[str]:
         return (display(location) if self.remote else os.path.abspath(location)).rstrip("/").split("/")
@@ -79,7 +87,7 @@ class PathSource:
         found = self._look()
         if isinstance(found, Entry):
             return found
-        if found or not (self._glob or self._shards):
+        if found or not self.is_pattern:
             return self._tree(self.text, ())
         if self._shards:
             return self._tree(self._fixed_root, (self._shard_name(glob.escape, "[0-9]" * 5 + "*"),))
@@ -91,7 +99,7 @@ class PathSource:
             from streamrec.storage import _objects
 
             entry = _objects.head(self.text, self.file_name())
-            return entry or (bool(self._glob or self._shards) and _objects.is_prefix(self.text))
+            return entry or (self.is_pattern and _objects.is_prefix(self.text))
         try:
             status = os.stat(self.text)
         except OSError as error:

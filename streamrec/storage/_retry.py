@@ -140,13 +140,14 @@ class Calls(Executor):
     place, and a file on which too many calls hang is refused more until one of them returns.
     """
 
-    def __init__(self, path: str, timeout: float | None) -> None:
+    def __init__(self, path: str, timeout: float | None, *, part: int | None = None) -> None:
         self._path = path
+        self._key = path if part is None else f"{path}\0{part}"  # Ranges are read, and hang, side by side.
         self._timeout = timeout
         self._latest: Future[Any] | None = None
 
     def submit(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:
-        if self._timeout is not None and _hung.by_path[self._path] >= MAX_HUNG_PER_FILE:
+        if self._timeout is not None and _hung.by_path[self._key] >= MAX_HUNG_PER_FILE:
             raise TimeoutError(errno.ETIMEDOUT, "earlier calls to storage still hang", self._path)
         self._latest = future = io_pool.submit(fn, *args, **kwargs)
         return future
@@ -156,7 +157,7 @@ class Calls(Executor):
         try:
             return await within(self._timeout, self._path, call)
         except TimeoutError:
-            self._give_up(self._path)
+            self._give_up(self._key)
             raise
         except asyncio.CancelledError:
             self._give_up("")  # It holds a thread, but says nothing about the file.

@@ -6,7 +6,7 @@ import fnmatch
 import re
 from collections.abc import Callable, Iterable, Sequence
 
-_HIDDEN = (".*", "_*")
+_HIDDEN = (".*", "_*", "lost+found")
 _UNFINISHED = (
     "*.tmp", "*.temp", "*.tmp[-._0-9]*", "*.part", "*.partial", "*.filepart", "*.crdownload", "*.download",
     "*.inprogress", "*.incomplete*", "*.gstmp", "*._COPYING_", "*.tempstate*", "beam-temp-*", "*~",

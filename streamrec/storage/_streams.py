@@ -85,7 +85,7 @@ class SeekableInput(ForwardReader):
         self._file = file
         self._path = path
         self._policy = policy
-        self._calls = Calls(f"{path} at {id(file):#x}", policy.timeout)
+        self._calls = Calls(path, policy.timeout, part=id(file))
 
     async def _read(self, offset: int, size: int) -> Buffer:
         return await retrying(lambda: self._read_once(offset, size), self._policy, self._path)

@@ -1,0 +1,86 @@
+"""Finding objects in buckets and on web servers. Every call blocks, and tries once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from streamrec.storage import _web
+from streamrec.storage._cloud import store_for, translated_errors
+from streamrec.storage._entry import Entry
+from streamrec.storage._select import Selector, State
+from streamrec.storage._urls import display, is_http
+
+if TYPE_CHECKING:
+    from obstore import ObjectMeta
+
+_PAGE = 1000
+
+
+def object_entry(url: str, name: str, meta: ObjectMeta, path: str | None = None) -> Entry:
+    mtime = meta["last_modified"].timestamp()
+    version = (meta["e_tag"] or "").strip('"') or f"{meta['size']}-{mtime}"
+    return Entry(path or display(url), name, meta["size"], version, None, mtime, True, url)
+
+
+def head(url: str, name: str) -> Entry | None:
+    """The object at `url`, if there is one."""
+    store, key = store_for(url)
+    try:
+        if is_http(url):
+            return _web.look(url, name)
+        if not key or url.endswith("/"):
+            return None
+        with translated_errors(url):
+            meta = store.head(key)
+    except FileNotFoundError:
+        return None
+    # Mounts and consoles mark a folder with an empty object.
+    return None if not meta["size"] and is_prefix(url) else object_entry(url, name, meta)
+
+
+def is_prefix(url: str) -> bool:
+    if is_http(url):
+        return False
+    store, key = store_for(url)
+    with translated_errors(url):
+        return any(meta["path"] != key for meta in next(store.list(key, chunk_size=2), ()))
+
+
+def children(url: str) -> set[str]:
+    if is_http(url):
+        raise NotADirectoryError(f"{display(url)}: a web server cannot be listed")
+    store, key = store_for(url)
+    with translated_errors(url):
+        listing = store.list_with_delimiter(key)
+    paths = (*listing["common_prefixes"], *(meta["path"] for meta in listing["objects"]))
+    return {path.rpartition("/")[2] for path in paths if path != key}
+
+
+def walk(root: str, selector: Selector, prefix: str) -> Iterator[Entry | None]:
+    """The objects that `selector` takes under `root`, and None after each page."""
+    if is_http(root):
+        return
+    store, key = store_for(root)
+    start = root.rstrip("/") + "/"
+    states: dict[str, State] = {}
+    empty: list[Entry] = []
+    with translated_errors(root):
+        for page in store.list(key, chunk_size=_PAGE):
+            for meta in page:
+                under_root = meta["path"][len(key) + 1 if key else 0 :]
+                name = under_root.rpartition("/")[2]
+                folder = under_root[: len(under_root) - len(name)]
+                if folder not in states:
+                    states[folder] = selector.state_at(folder)
+                if name and selector.takes(states[folder], folder, name):
+                    url = start + under_root
+                    entry = object_entry(url, prefix + under_root, meta, url)
+                    if entry.size:
+                        yield entry
+                    else:
+                        empty.append(entry)
+            yield None
+    # obstore drops the slash that ends a folder's marker, which then looks like an empty file.
+    folders = {folder[: end + 1] for folder in states for end, c in enumerate(folder) if c == "/"}
+    yield from (entry for entry in empty if entry.name[len(prefix) :] + "/" not in folders)
