@@ -39,7 +39,7 @@ async def main(folder: Path) -> None:
     kernel = sr.kernel_info()
     print(
         f"Ingested {stats.records:,} records ({stats.bytes / 1e6:.0f} MB) in {stats.seconds:.2f} s: "
-        f"{stats.records / stats.seconds:,.0f} records a second, on the {kernel.kernel} kernel ({kernel.cpu})."
+        f"{stats.records / stats.seconds:,.0f} records a second on the {kernel.kernel} kernel ({kernel.cpu})."
     )
     for part in sr.sinks.committed_parts(folder / "out"):
         print(Path(part).name)

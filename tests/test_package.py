@@ -63,7 +63,8 @@ def test_reading_starts_nothing_at_import_and_loads_no_heavy_module():
     code = """if True:
         import sys, threading, streamrec as sr
         sr.read_batches, sr.read_records, sr.ingest, sr.sinks.Safetensors
-        print(threading.active_count(), *{"tensorflow", "torch", "pyarrow", "obstore", "rich"} & set(sys.modules))
+        heavy = {"tensorflow", "torch", "pyarrow", "obstore", "rich"}
+        print(threading.active_count(), *heavy & set(sys.modules))
     """
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "1\n"
 

@@ -111,6 +111,7 @@ class FileReader:
             buffer_size=self._options.buffer_size,
             read_ahead=flow.read_ahead,
             tasks=flow.tasks,
+            fresh=fresh,
         )
 
     async def _reopen(self) -> None:

@@ -1,5 +1,6 @@
 """What a second `ingest` reads after the files have changed."""
 
+import itertools
 import os
 import random
 
@@ -46,7 +47,7 @@ async def test_deltas_stay_small_with_many_files(tmp_path):
     write_shards(tmp_path, [1] * 700)
     batches = await Runs(tmp_path, batch_size=2).batches()
     replayed = stored(batches[0].cursor)
-    for earlier, later in zip(batches, batches[1:], strict=False):
+    for earlier, later in itertools.pairwise(batches):
         delta = later.cursor.to_json(since=earlier.cursor)
         assert len(delta) < 900
         replayed = sr.Cursor.from_json(delta, replayed)
