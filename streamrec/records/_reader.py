@@ -143,7 +143,9 @@ class FrameReader:
         window, next_size = self._window, self._next_size
         # If frames are alike, this ends just after a header, which leaves next to nothing to carry over.
         wanted = (
-            max(size - size % next_size, next_size) + HEADER_SIZE if next_size else max(size, HEADER_SIZE)
+            max((size - HEADER_SIZE) // next_size, 1) * next_size + HEADER_SIZE
+            if next_size
+            else max(size, HEADER_SIZE)
         )
         stall = window.fill(next_size or HEADER_SIZE, wanted)
         lo = window.lo
