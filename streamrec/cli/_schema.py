@@ -45,6 +45,8 @@ def schema(
         _report(survey, decoder, sampled)
     if len({name.removeprefix("sequence_") for name in survey.types}) > 1:
         note(f"warning: the records differ in type: {_origins(survey.types)}")
+    for name in sorted(survey.features().keys() & survey.sequences().keys()):
+        note(f"warning: {name!r} is both a feature and a feature list, and the spec reads only the list")
     for name, seen in (*survey.features().items(), *survey.sequences().items()):
         if len(seen.dtypes) > 1:
             note(f"warning: feature {name!r} differs in kind, so no spec fits: {_origins(seen.dtypes)}")

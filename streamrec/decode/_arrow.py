@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from streamrec._extras import needs_extra
 from streamrec.decode._bytes import splits_of
-from streamrec.decode._columns import Arrays, Bytes, Column, Masked, Ragged, Strings, as_column, widened
+from streamrec.decode._columns import Arrays, Bytes, Column, Masked, Ragged, Strings, widened
 
 with needs_extra("arrow", "Converting to Arrow"):
     import pyarrow as pa
@@ -79,7 +79,12 @@ def _tensors(column: Arrays, nulls: Any) -> Any:
     shapes = _lists(pa.array(sizes), splits_of([array.ndim for array in column]))
     if column.dtype is not None:
         flat = np.concatenate([np.empty(0, column.dtype), *(array.ravel() for array in column)])
-        data = _lists(to_arrow_array(as_column(flat)), splits_of([array.size for array in column]))
+        values: Column = flat
+        if (
+            flat.dtype.kind in "OSU"
+        ):  # Bytes for text too, since rows with no values do not say which they hold.
+            values = Bytes(item.encode() if isinstance(item, str) else item for item in flat.tolist())
+        data = _lists(to_arrow_array(values), splits_of([array.size for array in column]))
         return _struct({"shape": shapes, "data": data}, len(column), nulls)
     # Rows may differ in dtype, so each names its own, and holds its values as bytes.
     is_text = [array.dtype.kind in "OSU" for array in column]

@@ -345,7 +345,11 @@ def _from_list(items: list[Any]) -> Column:
         return Arrays(arrays, dtypes.pop() if len(dtypes) == 1 else None)
     if all(isinstance(item, int | float | complex | np.generic) for item in items):
         array = np.asarray(items)
-        if array.dtype.kind not in "OSU":
+        # numpy makes floats of integers that no one integer type holds.
+        rounded = array.dtype.kind == "f" and all(
+            isinstance(item, int | np.integer) for item in items or [0.0]
+        )
+        if array.dtype.kind not in "OSU" and not rounded:
             return array
     found = ", ".join(sorted({type(item).__name__ for item in items}))
     raise TypeError(f"cannot make a column of these {found} values")

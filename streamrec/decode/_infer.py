@@ -8,9 +8,12 @@ from typing import Any
 
 from streamrec.decode._choose import make_decoder
 from streamrec.decode._columns import Bytes, describe_column
-from streamrec.decode._decoder import Misfit
+from streamrec.decode._decoder import Misfit, Payloads
+from streamrec.decode._events import Events
 from streamrec.decode._identify import feature_values, identify
+from streamrec.decode._sequence import SequenceExample
 from streamrec.decode._specs import Fixed, Nullable, Spec, VarLen
+from streamrec.decode._tensors import Tensors
 
 _FILES_NAMED = 5
 
@@ -121,7 +124,10 @@ class Survey:
         return {name: seen for name, seen in sorted(self._sequences.items()) if seen.dtypes}
 
     def feature_specs(self) -> dict[str, Spec]:
-        return {name: seen.spec(seen.filled == self.examples) for name, seen in self.features().items()}
+        """A batch has one column a name, so a feature that is named like a feature list is left out."""
+        lists = self.sequences()
+        features = {name: seen for name, seen in self.features().items() if name not in lists}
+        return {name: seen.spec(seen.filled == self.examples) for name, seen in features.items()}
 
     def sequence_specs(self) -> dict[str, Spec]:
         return {
@@ -131,11 +137,6 @@ class Survey:
 
     def decoder(self) -> Any:
         """What to pass as `decoder` to read these records. Where they differ, the most common kind wins."""
-        from streamrec.decode._decoder import Payloads
-        from streamrec.decode._events import Events
-        from streamrec.decode._sequence import SequenceExample
-        from streamrec.decode._tensors import Tensors
-
         others = {name: seen.count for name, seen in self.types.items() if not name.endswith("example")}
         commonest = max(others, key=others.__getitem__, default=None)
         if commonest is None or others[commonest] <= self.examples:

@@ -71,7 +71,7 @@ def decoder_from_json(described: dict[str, Any]) -> dict[str, Spec] | Decoder | 
     if name == "sequence_example":
         from streamrec.decode._sequence import SequenceExample
 
-        return SequenceExample(features or {}, _specs_from_json(described.get("sequence"), "sequence") or {})
+        return SequenceExample(features, _specs_from_json(described.get("sequence"), "sequence"))
     if name == "tensors":
         from streamrec.decode._tensors import Tensors
 
