@@ -21,7 +21,7 @@ _LEAST_PASSES = 3
 _LEAST_SECONDS = 2.0
 
 
-def in_subprocess(function, *arguments, python=sys.executable, launcher=()):
+def in_subprocess(function, *arguments, python=sys.executable, launcher=(), stdout=subprocess.DEVNULL):
     """Call a module-level function in a new interpreter. Arguments and result travel as JSON."""
     module = sys.modules[function.__module__].__spec__.name
     with tempfile.TemporaryDirectory() as folder:
@@ -31,7 +31,8 @@ def in_subprocess(function, *arguments, python=sys.executable, launcher=()):
             [*launcher, python, "-m", "bench._measure", call, result],
             cwd=ROOT,
             env={"TF_CPP_MIN_LOG_LEVEL": "2", **os.environ},
-            capture_output=True,
+            stdout=stdout,
+            stderr=subprocess.PIPE,
             text=True,
         )
         if not result.exists():

@@ -68,6 +68,7 @@ class Report:
         self._path = results_path(suite, scale)
         self._about = {**machine(), "scale": scale}
         self._widths = []
+        self._path.parent.mkdir(parents=True, exist_ok=True)
         self.results = json.loads(self._path.read_text())["results"] if self._path.exists() else {}
         print(self._about["hardware"])
         print(", ".join(f"{name} {version}" for name, version in self._about["versions"].items()))
@@ -85,5 +86,4 @@ class Report:
 
     def save(self, name, result):
         self.results[name] = result
-        self._path.parent.mkdir(parents=True, exist_ok=True)
         self._path.write_text(json.dumps({**self._about, "results": self.results}, indent=1) + "\n")
