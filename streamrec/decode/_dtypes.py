@@ -38,11 +38,9 @@ class TensorType:
     @functools.cached_property
     def dtype(self) -> np.dtype[Any]:
         name = self.stored_as or self.name
-        if name in np.sctypeDict:
-            return np.dtype(name)
-        import ml_dtypes
-
-        return np.dtype(getattr(ml_dtypes, name))
+        if name not in np.sctypeDict:
+            import ml_dtypes  # noqa: F401  (It teaches numpy the names of its types.)
+        return np.dtype(name)
 
 
 _ENUM_SPELLINGS = {"float16": "half", "float32": "float", "float64": "double"}

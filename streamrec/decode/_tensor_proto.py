@@ -54,10 +54,12 @@ def tensor_to_array(
     require_values(kind)
     shape = read_shape(message.tensor_shape)
     if content := message.tensor_content:
-        values = _from_content(content, kind, shape)
-    else:
-        values = _fill(listed_values(message, kind), kind, shape, max_tensor_size)
-    return values.reshape(shape)
+        return _from_content(content, kind, shape).reshape(shape)
+    values, count = listed_values(message, kind), math.prod(shape)
+    if len(values) < count:
+        check_filled_size(filled_size(message), max_tensor_size, f"{kind.name} of shape {list(shape)}")
+        values = _fill(values, kind, count)
+    return values[:count].reshape(shape)
 
 
 def array_to_tensor(array: ArrayLike) -> _proto.TensorProto:
@@ -107,6 +109,27 @@ def read_shape(shape: _proto.TensorShapeProto) -> tuple[int, ...]:
     return sizes
 
 
+def filled_size(message: _proto.TensorProto) -> int:
+    """The bytes of a tensor that lists too few values, once they are repeated. For any other, 0."""
+    kind = type_of_number(message.dtype)
+    field: Any = getattr(message, kind.field, b"")
+    count = math.prod(read_shape(message.tensor_shape))
+    missing = count - len(field) // (2 if kind.dtype.kind == "c" else 1)
+    if missing <= 0 or message.tensor_content:
+        return 0
+    return count * kind.dtype.itemsize + (missing * len(field[-1]) if kind.is_string and field else 0)
+
+
+def check_filled_size(size: int, limit: int, what: str) -> None:
+    if size > limit:
+        raise LimitError(
+            f"repeating values to fill {what} would take {size} bytes, past the limit of {limit};"
+            " max_tensor_size raises it",
+            limit=limit,
+            option="max_tensor_size",
+        )
+
+
 def from_stored(data: Array, kind: TensorType, *, big_endian: bool = False) -> Array:
     """Reinterpret writable uint8 data as a flat array of numbers, in place."""
     if kind.name == "bool":
@@ -118,7 +141,7 @@ def from_stored(data: Array, kind: TensorType, *, big_endian: bool = False) -> A
 
 def listed_values(message: _proto.TensorProto, kind: TensorType) -> Array:
     """What the value field of `kind` holds, as a flat array. Integers that are too wide wrap, as in C."""
-    field = getattr(message, kind.field, b"")  # TensorBoard's class may lack the newest field.
+    field: Any = getattr(message, kind.field, b"")  # TensorBoard's class may lack the newest field.
     if kind.is_string:
         return string_array(field, len(field))
     if kind.field == "float8_val":
@@ -192,22 +215,9 @@ def _from_content(content: bytes, kind: TensorType, shape: tuple[int, ...]) -> A
     )
 
 
-def _fill(values: Array, kind: TensorType, shape: tuple[int, ...], limit: int) -> Array:
-    count, given = math.prod(shape), len(values)
-    if given >= count:
-        return values[:count]
-    size = count * kind.dtype.itemsize
-    if kind.is_string and given:
-        size += (count - given) * len(values[-1])
-    if size > limit:
-        raise LimitError(
-            f"{given} values would be repeated to fill {size} bytes ({kind.name}, shape {list(shape)}),"
-            f" past the limit of {limit}; max_tensor_size raises it",
-            limit=limit,
-            option="max_tensor_size",
-        )
+def _fill(values: Array, kind: TensorType, count: int) -> Array:
     filled = np.zeros(count, kind.dtype)
-    if given:
+    if given := len(values):
         filled[:given] = values
         filled[given:] = values[-1:]
     elif kind.is_string:
