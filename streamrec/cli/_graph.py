@@ -1,0 +1,216 @@
+"""`streamrec graph`: convert graphs and read their constants, with the conventions of tfkit."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import os
+import secrets
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from streamrec._errors import Error
+from streamrec.cli._options import size_option
+from streamrec.cli._output import WRONG_CALL, JsonFlag, emit_bytes, emit_json, emit_table, fail, note
+
+if TYPE_CHECKING:
+    from streamrec import _proto
+
+app = typer.Typer(no_args_is_help=True, help="Convert TensorFlow graphs, and read their constants.")
+
+_GIB = 1 << 30
+
+In = Annotated[str, typer.Argument(metavar="[IN]", help="A graph or SavedModel, binary or text; - is stdin.")]
+Out = Annotated[str, typer.Argument(metavar="[OUT]", help="The file to write; - is stdout.")]
+Tags = Annotated[
+    list[str] | None,
+    typer.Option("--tag", help="Take the SavedModel's graph with these tags. May be repeated."),
+]
+Lossy = Annotated[bool, typer.Option("--lossy", help="Leave out what text cannot hold, and do not refuse.")]
+MaxFileSize = Annotated[int, size_option("Refuse a larger input, after inflating.")]
+MaxTensorSize = Annotated[int, size_option("The most bytes to fill by repeating last values.")]
+
+
+class InputFormat(enum.StrEnum):
+    pb = "pb"
+    pbtxt = "pbtxt"
+
+
+class OutputFormat(enum.StrEnum):
+    pb = "pb"
+    pbtxt = "pbtxt"
+    json = "json"
+
+
+AsFormat = Annotated[OutputFormat, typer.Option(help="The form to write.")]
+
+
+@app.command()
+def encode(source: In = "-", out: Out = "-", tags: Tags = None, max_file_size: MaxFileSize = _GIB) -> None:
+    """Write the graph in binary."""
+    with _graph(source, out, tags, max_file_size) as graph:
+        _write(graph, out, OutputFormat.pb, lossy=False)
+
+
+@app.command()
+def decode(
+    source: In = "-",
+    out: Out = "-",
+    tags: Tags = None,
+    lossy: Lossy = False,
+    max_file_size: MaxFileSize = _GIB,
+) -> None:
+    """Write the graph as text."""
+    with _graph(source, out, tags, max_file_size) as graph:
+        _write(graph, out, OutputFormat.pbtxt, lossy)
+
+
+@app.command()
+def pack(
+    source: In = "-",
+    out: Out = "-",
+    output_format: AsFormat = OutputFormat.pbtxt,
+    strings: Annotated[
+        bool, typer.Option("--strings", help="Also strings, which tf.make_ndarray cannot read.")
+    ] = False,
+    tags: Tags = None,
+    lossy: Lossy = False,
+    max_file_size: MaxFileSize = _GIB,
+    max_tensor_size: MaxTensorSize = _GIB,
+) -> None:
+    """Move the values of constants into tensor_content."""
+    import streamrec.graph
+
+    with _graph(source, out, tags, max_file_size) as graph:
+        packed = streamrec.graph.pack(graph, strings=strings, max_tensor_size=max_tensor_size)
+        _write(packed, out, output_format, lossy)
+
+
+@app.command()
+def unpack(
+    source: In = "-",
+    out: Out = "-",
+    output_format: AsFormat = OutputFormat.pbtxt,
+    tags: Tags = None,
+    lossy: Lossy = False,
+    max_file_size: MaxFileSize = _GIB,
+) -> None:
+    """Move the values of constants from tensor_content into the field of their dtype."""
+    import streamrec.graph
+
+    with _graph(source, out, tags, max_file_size) as graph:
+        _write(streamrec.graph.unpack(graph), out, output_format, lossy)
+
+
+@app.command()
+def convert(
+    source: In = "-",
+    out: Out = "-",
+    input_format: Annotated[
+        InputFormat | None, typer.Option(help="Accepted for tfkit's sake: the content tells the form.")
+    ] = None,
+    output_format: AsFormat = OutputFormat.json,
+    tags: Tags = None,
+    lossy: Lossy = False,
+    max_file_size: MaxFileSize = _GIB,
+) -> None:
+    """Write the graph as JSON, text or binary."""
+    with _graph(source, out, tags, max_file_size) as graph:
+        _write(graph, out, output_format, lossy)
+
+
+@app.command()
+def consts(
+    source: In = "-",
+    out: Out = "-",
+    functions: Annotated[bool, typer.Option("--functions", help="Also those inside functions.")] = False,
+    tags: Tags = None,
+    max_file_size: MaxFileSize = _GIB,
+    max_tensor_size: MaxTensorSize = _GIB,
+    as_json: JsonFlag = False,
+) -> None:
+    """List the constants with their first values. With --json, one line for each, with all its values."""
+    import io
+
+    import streamrec.graph
+    from streamrec.cli._render import brief
+    from streamrec.graph._constants import stored_constants
+
+    with _graph(source, out, tags, max_file_size) as graph:
+        arrays = streamrec.graph.constants(graph, functions=functions, max_tensor_size=max_tensor_size)
+        rows = [
+            (name, kind.name, [dim.size for dim in tensor.tensor_shape.dim], arrays.get(name))
+            for name, tensor, kind in stored_constants(graph, functions=functions)
+        ]
+    header, text = ("name", "dtype", "shape", "values"), io.StringIO()
+    with contextlib.nullcontext() if out == "-" else contextlib.redirect_stdout(text):
+        if as_json:
+            for row in rows:
+                emit_json(dict(zip(header, row, strict=True)), indent=None)
+        else:
+            emit_table(header, ((*row[:3], "" if row[3] is None else brief(row[3])) for row in rows))
+    if out != "-":
+        _save(text.getvalue().encode(), out)
+
+
+@contextlib.contextmanager
+def _graph(source: str, out: str, tags: list[str] | None, limit: int) -> Iterator[_proto.GraphDef]:
+    """Load the graph, and make errors in the block name its file."""
+    from streamrec.graph._load import graph_of, parse_message, read_message, read_up_to
+
+    if "://" in out:
+        fail("the output has to be a local file, or - for stdout", WRONG_CALL)
+    if source == "-":
+        path = "<stdin>"
+        message = parse_message(read_up_to(sys.stdin.buffer, limit), path, limit)
+    else:
+        message, path = read_message(source, limit)
+    if out != "-" and os.path.isfile(out) and os.path.isfile(path) and os.path.samefile(path, out):
+        fail(f"{out} is the input; write to another file", WRONG_CALL)
+    if not tags and len(getattr(message, "meta_graphs", ())) > 1:
+        offered = ", ".join(str(list(meta.meta_info_def.tags)) for meta in message.meta_graphs)
+        note(f"taking the first of the graphs tagged {offered}; --tag picks another")
+    try:
+        yield graph_of(message, path, tags or None)
+    except Error as error:
+        error.path = error.path or path
+        raise
+
+
+def _write(graph: Any, out: str, form: OutputFormat, lossy: bool) -> None:
+    from streamrec.graph import to_json, to_text
+
+    if form is OutputFormat.pb:
+        data = graph.SerializeToString(deterministic=True)
+    else:
+        text = (
+            to_text(graph, lossy=lossy) if form is OutputFormat.pbtxt else to_json(graph, lossy=lossy) + "\n"
+        )
+        data = text.encode()
+    if out != "-":
+        _save(data, out)
+    elif form is OutputFormat.pb and sys.stdout.isatty():
+        fail("binary output would garble the terminal: name a file, or redirect it", WRONG_CALL)
+    else:
+        emit_bytes(data)
+
+
+def _save(data: bytes, out: str) -> None:
+    """Replace a file in one step, since part of a graph may parse as a whole one. Pipes are just written."""
+    is_special = os.path.exists(out) and not os.path.isfile(out)
+    target = out if is_special else os.path.realpath(out)
+    draft = out if is_special else os.path.join(os.path.dirname(target), f".graph-{secrets.token_hex(4)}.tmp")
+    try:
+        with open(draft, "wb") as file:
+            file.write(data)
+        if not is_special:
+            os.replace(draft, target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, out) from None
+    finally:
+        if not is_special:
+            with contextlib.suppress(OSError):
+                os.remove(draft)
