@@ -1,0 +1,187 @@
+"""V2 checkpoints, or tensor bundles: an index table, and data files of bare bytes."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Iterator
+from typing import Literal
+
+import numpy as np
+
+from streamrec import _kernel, _proto
+from streamrec._errors import CorruptError, TruncatedError
+from streamrec.checkpoint._assemble import load_whole_pieces, wanted_rows
+from streamrec.checkpoint._catalog import Catalog, Load, Piece, StoredTensor, check_version, naming, parse
+from streamrec.checkpoint._files import Shards
+from streamrec.checkpoint._numbers import NumberLoader, check_crc
+from streamrec.checkpoint._slices import Box, box_of, box_shape, check_cover, show_box, slice_key, whole
+from streamrec.decode._dtypes import type_of_number
+from streamrec.decode._tensor_proto import Array, read_shape, require_values, split_strings
+from streamrec.decode._varint import read_varint, read_varints
+from streamrec.storage import _blocking
+
+_STRING_OVERHEAD = 80  # A bytes object, its length as an int, and the pointers to both.
+
+
+class Bundle(Catalog):
+    version = 2
+
+    def __init__(self, path: str, prefix: str, header: bytes, items: Iterator[tuple[bytes, bytes]]) -> None:
+        super().__init__(path)
+        described = parse(_proto.BundleHeaderProto, header, "the header", path)
+        check_version(described.version, path)
+        if described.endianness not in (described.LITTLE, described.BIG):
+            raise CorruptError(f"the header names unknown byte order {described.endianness}", path=path)
+        self._order: Literal["big", "little"] = "big" if described.endianness == described.BIG else "little"
+        self._shard_count = count = described.num_shards
+        self._shards = Shards(
+            lambda shard: _blocking.with_suffix(prefix, f".data-{shard:05d}-of-{count:05d}")
+        )
+        self._slice_problems: dict[str, str] = {}
+        entries = dict(items)
+        slice_keys = set()
+        # Slice keys start with a zero byte, so going backwards meets each tensor before its slices.
+        for key in reversed(entries):
+            if key not in slice_keys:
+                slice_keys.update(self._add(key, entries))
+        self.tensors = dict(reversed(self.tensors.items()))
+
+    def _add(self, key: bytes, entries: dict[bytes, bytes]) -> list[bytes]:
+        """List the tensor, and give the keys of its slices."""
+        name = key.decode(errors="surrogateescape")
+        with naming(name, self.path):
+            entry = parse(_proto.BundleEntryProto, entries[key], "its entry")
+            tensor = self.tensors[name] = StoredTensor(
+                name, type_of_number(entry.dtype), read_shape(entry.shape), []
+            )
+            if not entry.slices:
+                tensor.pieces.append(_piece(entry, whole(tensor.shape)))
+            keys = []
+            for stored in entry.slices:
+                box = box_of(stored, tensor.shape)
+                keys.append(slice_key(key, stored))
+                if keys[-1] in entries:  # Else reading finds the gap.
+                    part = parse(_proto.BundleEntryProto, entries[keys[-1]], f"the entry of {show_box(box)}")
+                    if part.dtype != entry.dtype or read_shape(part.shape) != box_shape(box):
+                        self._slice_problems[name] = f"slice {show_box(box)} has the wrong dtype or shape"
+                    tensor.pieces.append(_piece(part, box))
+            return keys
+
+    def data_size(self, tensor: StoredTensor) -> int:
+        return sum(piece.size for piece in tensor.pieces)
+
+    def memory_needed(self, tensor: StoredTensor) -> int:
+        if tensor.kind.is_string:
+            return 2 * self.data_size(tensor) + _STRING_OVERHEAD * math.prod(tensor.shape)
+        return tensor.array_size
+
+    def checksums(self, tensor: StoredTensor) -> object:
+        return [piece.crc for piece in tensor.pieces]
+
+    def load(self, tensor: StoredTensor, rows: range | None = None, *, check_all: bool = False) -> Load:
+        with naming(tensor.name, self.path):
+            require_values(tensor.kind)
+        self._check(
+            tensor,
+            [piece for piece in tensor.pieces if check_all or rows is None or wanted_rows(piece, rows)],
+        )
+        if tensor.kind.is_string:
+            return load_whole_pieces(
+                tensor, rows, check_all, functools.partial(self._read_strings, tensor.name)
+            )
+        return NumberLoader(self._shards, tensor, rows).plan(
+            check_all=check_all, big_endian=self._order == "big"
+        )
+
+    def verify(self, tensor: StoredTensor) -> Load:
+        if tensor.kind.name != "variant":
+            return super().verify(tensor)
+        self._check(tensor, tensor.pieces)
+        steps = [functools.partial(self._check_variants, tensor.name, piece) for piece in tensor.pieces]
+        return Load(steps, lambda: np.empty(0, object))
+
+    def _check(self, tensor: StoredTensor, pieces: list[Piece]) -> None:
+        """Make sure that the files really hold as many bytes as the result will take."""
+        with naming(tensor.name, self.path):
+            if tensor.name in self._slice_problems:
+                raise CorruptError(self._slice_problems[tensor.name])
+            check_cover(tensor.shape, [piece.box for piece in tensor.pieces])
+            for piece in pieces:
+                self._check_entry(tensor, piece)
+        claimed: Counter[int] = Counter()
+        for piece in pieces:
+            claimed[piece.shard] += piece.size
+            with naming(tensor.name, self._shards.path(piece.shard), piece.offset):
+                with self._shards.open(piece.shard) as file:
+                    size = file.size
+                if (end := piece.offset + piece.size) > size:
+                    raise TruncatedError(f"its data ends at byte {end}, but the file has only {size}")
+                if claimed[piece.shard] > size:
+                    raise CorruptError("its slices claim more bytes than the file has")
+
+    def _check_entry(self, tensor: StoredTensor, piece: Piece) -> None:
+        if not 0 <= piece.shard < self._shard_count:
+            raise CorruptError(f"it is in shard {piece.shard}, but the header counts {self._shard_count}")
+        if piece.offset < 0 or piece.size < 0:
+            raise CorruptError("its offset or size is negative")
+        shape = box_shape(piece.box)
+        if tensor.kind.dtype == object:
+            fits, needed = piece.size >= math.prod(shape), f"at least {math.prod(shape)}"
+        else:
+            size = math.prod(shape) * tensor.kind.dtype.itemsize
+            fits, needed = piece.size == size, str(size)
+        if not fits:
+            raise CorruptError(
+                f"{tensor.kind.name} of shape {list(shape)} takes {needed} bytes, not {piece.size}"
+            )
+
+    def _read(self, piece: Piece) -> bytes:
+        with self._shards.open(piece.shard) as file:
+            if len(data := file.read_at(piece.offset, piece.size)) < piece.size:
+                raise TruncatedError("the file ended while it was being read")
+        return data
+
+    def _read_strings(self, name: str, piece: Piece) -> Array:
+        """The layout is each length as a varint, the CRC of the lengths, then each string."""
+        with naming(name, self._shards.path(piece.shard), piece.offset):
+            data = self._read(piece)
+            try:
+                lengths, start = read_varints(data, math.prod(box_shape(piece.box)))
+            except ValueError:
+                raise CorruptError("the lengths of its strings are malformed") from None
+            if (needed := start + 4 + sum(lengths)) != len(data):
+                raise CorruptError(
+                    f"the lengths of its strings add up to {needed} bytes, but its size is {len(data)}"
+                )
+            crc = _kernel.crc32c(checksummed_lengths(lengths, self._order))
+            check_crc(crc, int.from_bytes(data[start : start + 4], self._order))
+            check_crc(_kernel.crc32c(memoryview(data)[start:], crc), piece.crc)
+            return split_strings(data, start + 4, lengths)
+
+    def _check_variants(self, name: str, piece: Piece) -> None:
+        """Each element is a varint length, a message, and the CRC so far."""
+        with naming(name, self._shards.path(piece.shard), piece.offset):
+            data, crc, position = self._read(piece), 0, 0
+            for _ in range(math.prod(box_shape(piece.box))):
+                try:
+                    length, start = read_varint(data, position)
+                except ValueError:
+                    length, start = len(data), position
+                if (position := start + length + 4) > len(data):
+                    raise CorruptError("an element runs past the end of its data")
+                crc = _kernel.crc32c(length.to_bytes(8, self._order), crc)
+                crc = _kernel.crc32c(memoryview(data)[start:position], crc)
+            check_crc(crc, piece.crc)
+
+
+def checksummed_lengths(lengths: list[int], order: Literal["big", "little"]) -> bytes:
+    """String lengths as the CRC takes them: 32 bits, as in the old layout, or 64 for one that needs it."""
+    if max(lengths, default=0) < 1 << 32:
+        return np.array(lengths, ">u4" if order == "big" else "<u4").tobytes()
+    return b"".join(length.to_bytes(4 if length < 1 << 32 else 8, order) for length in lengths)
+
+
+def _piece(entry: _proto.BundleEntryProto, box: Box) -> Piece:
+    return Piece(entry.shard_id, entry.offset, entry.size, box, entry.crc32c)

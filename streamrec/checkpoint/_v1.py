@@ -1,0 +1,90 @@
+"""V1 checkpoints: a table for each shard, with the values inside it as messages."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+from streamrec import _proto
+from streamrec._errors import CorruptError
+from streamrec.checkpoint._assemble import load_whole_pieces
+from streamrec.checkpoint._catalog import Catalog, Load, Piece, StoredTensor, check_version, naming, parse
+from streamrec.checkpoint._files import Shards
+from streamrec.checkpoint._slices import box_of, box_shape, check_cover, show_box, slice_key
+from streamrec.checkpoint._table import Handle, Table, header_of, read_block, stored_checksum
+from streamrec.decode._dtypes import type_of_number
+from streamrec.decode._tensor_proto import Array, listed_values, read_shape, require_values
+from streamrec.storage import _blocking
+
+_SHARED_BLOCK_SIZE = 1 << 20  # A block up to this size may hold many tensors, so the latest is kept.
+
+
+class SliceFiles(Catalog):
+    version = 1
+
+    def __init__(self, locations: list[str]) -> None:
+        super().__init__(_blocking.display(locations[0]))
+        self._shards = Shards(locations.__getitem__)
+        self._latest: tuple[tuple[int, int], dict[bytes, bytes]] = ((-1, 0), {})
+        for shard in range(len(locations)):
+            with self._shards.open(shard) as file:
+                table = Table(file)
+                meta = parse(
+                    _proto.SavedTensorSlices, header_of(table.items(file), file.path), "the header", file.path
+                ).meta
+            check_version(meta.versions, file.path)
+            for described in meta.tensor:
+                with naming(described.name, file.path):
+                    self._add(described, shard, table)
+        self.tensors = dict(sorted(self.tensors.items()))
+
+    def _add(self, described: _proto.SavedSliceMeta, shard: int, table: Table) -> None:
+        name, kind, shape = described.name, type_of_number(described.type), read_shape(described.shape)
+        tensor = self.tensors.setdefault(name, StoredTensor(name, kind, shape, []))
+        if (tensor.kind, tensor.shape) != (kind, shape):
+            raise CorruptError(
+                f"it is {kind.name} {list(shape)} here, but {tensor.kind.name} {list(tensor.shape)} elsewhere"
+            )
+        for stored in described.slice:
+            box, key = box_of(stored, shape), slice_key(name.encode(), stored)
+            if block := table.block_of(key):  # Else reading finds the gap.
+                tensor.pieces.append(Piece(shard, block.offset, block.size, box, key=key))
+
+    def data_size(self, tensor: StoredTensor) -> int | None:
+        return None if tensor.kind.dtype == object else tensor.array_size
+
+    def memory_needed(self, tensor: StoredTensor) -> int:
+        return 2 * tensor.array_size + 3 * sum(piece.size for piece in tensor.pieces)
+
+    def checksums(self, tensor: StoredTensor) -> object:
+        found = []
+        for piece in tensor.pieces:
+            with self._shards.open(piece.shard) as file:
+                found.append(stored_checksum(file, Handle(piece.offset, piece.size)))
+        return found
+
+    def load(self, tensor: StoredTensor, rows: range | None = None, *, check_all: bool = False) -> Load:
+        with naming(tensor.name, self.path):
+            require_values(tensor.kind)
+            check_cover(tensor.shape, [piece.box for piece in tensor.pieces])
+        return load_whole_pieces(tensor, rows, check_all, functools.partial(self._read, tensor))
+
+    def _read(self, tensor: StoredTensor, piece: Piece) -> Array:
+        with naming(tensor.name, self._shards.path(piece.shard), piece.offset):
+            if (value := self._block(piece).get(piece.key)) is None:
+                raise CorruptError(f"no slice holds {show_box(piece.box)}")
+            values = listed_values(parse(_proto.SavedTensorSlices, value, "its data").data.data, tensor.kind)
+            if len(values) != math.prod(shape := box_shape(piece.box)):
+                raise CorruptError(
+                    f"shape {list(shape)} has {math.prod(shape)} elements, but {len(values)} are stored"
+                )
+            return values
+
+    def _block(self, piece: Piece) -> dict[bytes, bytes]:
+        place, entries = self._latest
+        if place != (piece.shard, piece.offset):
+            with self._shards.open(piece.shard) as file:
+                entries = dict(read_block(file, Handle(piece.offset, piece.size)))
+            if piece.size <= _SHARED_BLOCK_SIZE:
+                self._latest = (piece.shard, piece.offset), entries
+        return entries
