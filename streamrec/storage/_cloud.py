@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from streamrec._extras import needs_extra
-from streamrec.storage._urls import check_scheme, display, is_http
+from streamrec.storage._urls import check_scheme, display, is_http, split_login
 
 if TYPE_CHECKING:
     from obstore.store import ObjectStore
@@ -90,7 +90,8 @@ def _connect(root: str, settings: dict[str, str]) -> Any:
     if is_http(root) or any(value.startswith("http://") for value in settings.values()):
         client["allow_http"] = True
     if is_http(root):
-        return HTTPStore(root, **options)
+        url, client["default_headers"] = split_login(root)
+        return HTTPStore(url, **options)
     scheme, _, bucket = root.partition("://")
     if scheme == "gs":  # Otherwise it inflates objects stored with that encoding, and ignores ranges.
         client["default_headers"] = {"Accept-Encoding": "gzip"}

@@ -44,6 +44,10 @@ class FileChanged(OSError):
         return cls(errno.ESTALE, "the file was replaced while it was being read", path)
 
 
+class StorageTimeout(TimeoutError):
+    """Its own class, since asyncio's futures copy a plain TimeoutError and lose its file name."""
+
+
 @dataclass(frozen=True)
 class Policy:
     """`timeout` is for one call, and `retries` for failures in a row. None means no limit."""
@@ -103,7 +107,7 @@ async def within(timeout: float | None, path: str, call: Awaitable[_T]) -> _T:
     except TimeoutError:
         if not deadline.expired():
             raise
-    raise TimeoutError(errno.ETIMEDOUT, f"storage gave no answer in {timeout:g} s (io_timeout)", path)
+    raise StorageTimeout(errno.ETIMEDOUT, f"storage gave no answer in {timeout:g} s (io_timeout)", path)
 
 
 class _HungCalls:
@@ -148,7 +152,7 @@ class Calls(Executor):
 
     def submit(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:
         if self._timeout is not None and _hung.by_path[self._key] >= MAX_HUNG_PER_FILE:
-            raise TimeoutError(errno.ETIMEDOUT, "earlier calls to storage still hang", self._path)
+            raise StorageTimeout(errno.ETIMEDOUT, "earlier calls to storage still hang", self._path)
         self._latest = future = io_pool.submit(fn, *args, **kwargs)
         return future
 
@@ -156,8 +160,10 @@ class Calls(Executor):
         """Await something that runs on this executor."""
         try:
             return await within(self._timeout, self._path, call)
-        except TimeoutError:
+        except TimeoutError as error:
             self._give_up(self._key)
+            if type(error) is TimeoutError and error.errno:  # From the system, as on a soft NFS mount.
+                raise StorageTimeout(error.errno, error.strerror, self._path) from None
             raise
         except asyncio.CancelledError:
             self._give_up("")  # It holds a thread, but says nothing about the file.

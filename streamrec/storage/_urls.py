@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import base64
 import os
 import re
+from urllib.parse import unquote
 
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 _SCHEMES = ("s3", "gs", "az", "http", "https")
@@ -35,6 +37,15 @@ def display(location: Location) -> str:
     scheme, _, rest = split_query(text)[0].partition("://")
     host, slash, key = rest.partition("/")
     return f"{scheme}://{host.rpartition('@')[2]}{slash}{key}"
+
+
+def split_login(url: str) -> tuple[str, dict[str, str]]:
+    """A web URL without its user and password, and the headers that carry them."""
+    base, query = split_query(url)
+    login = base.split("/")[2].rpartition("@")[0]
+    user, _, password = login.partition(":")
+    token = base64.b64encode(unquote(f"{user}:{password}").encode()).decode()
+    return display(base) + query, {"Authorization": f"Basic {token}"} if login else {}
 
 
 def join(location: Location, *names: str) -> str:

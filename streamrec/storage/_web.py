@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import base64
 import errno
 import http.client
 import threading
@@ -11,12 +10,12 @@ import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from email.utils import parsedate_to_datetime
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import quote
 
 from streamrec.storage._cloud import error_for_status
 from streamrec.storage._entry import Entry
 from streamrec.storage._retry import FileChanged
-from streamrec.storage._urls import display, split_query
+from streamrec.storage._urls import display, split_login
 
 _SOCKET_SECONDS = 120
 _DISCARD_STEP = 1 << 20
@@ -42,12 +41,10 @@ def _translated_errors(url: str) -> Iterator[None]:
 
 
 def _get(url: str, headers: dict[str, str]) -> http.client.HTTPResponse:
-    target = quote(display(url) + split_query(url)[1], safe="%/:?=&@!$'()*+,;[]~")
-    request = urllib.request.Request(target, headers=headers)
-    parts = urlsplit(url)
-    if parts.username is not None:
-        token = base64.b64encode(unquote(f"{parts.username}:{parts.password or ''}").encode())
-        request.add_unredirected_header("Authorization", f"Basic {token.decode()}")
+    target, login = split_login(url)
+    request = urllib.request.Request(quote(target, safe="%/:?=&@!$'()*+,;[]~"), headers=headers)
+    for name, value in login.items():
+        request.add_unredirected_header(name, value)
     response: http.client.HTTPResponse = urllib.request.urlopen(request, timeout=_SOCKET_SECONDS)
     return response
 

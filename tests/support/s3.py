@@ -97,7 +97,7 @@ class S3Server:
             access_key_id=ACCESS_KEY,
             secret_access_key=SECRET_KEY,
             region="us-east-1",
-            client_options={"allow_http": True},
+            client_options={"allow_http": True, "timeout": "90s"},
             retry_config={"max_retries": 0},
         )
 
@@ -108,7 +108,10 @@ class S3Server:
         return bytes(self.store.get(url.removeprefix(f"s3://{BUCKET}/")).bytes())
 
     def start(self):
-        """Start the server, on the same ports and data as before, and wait until it serves."""
+        """Start the server, on the same ports and data as before, and wait until it serves reads.
+
+        After a kill it holds writes back for about 20 s more.
+        """
         if self._process:
             return
         command = [
@@ -130,8 +133,8 @@ class S3Server:
             filer = f"http://127.0.0.1:{self._ports[2 * _SERVICES.index('filer')]}"
             request = urllib.request.Request(f"{filer}/buckets/{BUCKET}/", method="POST")
             urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=5).close()
+            self.put("probe", b"ready" * 1000)
             (self.folder / "has-bucket").touch()
-        self.put("probe", b"ready" * 1000)
         assert self.get("probe")
 
     def kill(self):

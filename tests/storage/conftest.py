@@ -1,0 +1,4 @@
+from tests.support.s3 import s3, s3_mount, s3_url
+from tests.support.storage import mount, quick_retries, web
+
+__all__ = ["mount", "quick_retries", "s3", "s3_mount", "s3_url", "web"]
