@@ -55,7 +55,9 @@ class FollowedReading(LedgerReading):
         self._tails: dict[str, tuple[str, int, float]] = {}  # Unfinished: path, offset, and since when.
         self._arrivals = Wakeup()
         lines = self._ledger.lines
-        self._quarantined = {name: line._place for name, line in lines.items() if line.state == "quarantined"}
+        self._quarantined = {
+            name: ("", line._place) for name, line in lines.items() if line.state == "quarantined"
+        }
 
     async def prepare(self) -> None:
         if not self._flow.source.followable:
@@ -76,7 +78,7 @@ class FollowedReading(LedgerReading):
                 self._report_failure(_SOURCE, error)
                 pause, failures = max(pause, backoff(failures)), failures + 1
             else:
-                failures = 0
+                failures, self._flow.stats.last_poll_time = 0, time.time()
                 self._flow.stats.storage_errors.pop(_SOURCE, None)
                 if first:
                     self._ledger.absent |= self._ledger.lines.keys()
@@ -115,7 +117,8 @@ class FollowedReading(LedgerReading):
         if name in self._ledger.lines:
             self._ledger.absent.add(name)
         self._recognizer.forget(name)
-        self._quarantined.pop(name, None)
+        if quarantined := self._quarantined.get(name):
+            stats.quarantined.pop(quarantined[0], None)
         for waiting in (self._grown, self._new, self._postponed):
             waiting.pop(name, None)
         if name not in self._visiting and (unread := self._backlog.pop(name, None)):
@@ -220,10 +223,10 @@ class FollowedReading(LedgerReading):
     def _end(
         self, entry: Entry, line: FileProgress, channel: Channel, pump: Pump | None, reader: FileReader | None
     ) -> None:
-        if pump and self._quarantined.pop(entry.name, None) == line._place:
+        if pump and self._quarantined.pop(entry.name, (None, None))[1] == line._place:
             pump.quarantine = None  # It has been reported, and a file that grows would be so at every poll.
         if line.state == "quarantined":
-            self._quarantined[entry.name] = line._place
+            self._quarantined[entry.name] = entry.path, line._place
         super()._end(entry, line, channel, pump, reader)
 
     def _note_end(self, entry: Entry, line: FileProgress, reader: FileReader | None) -> None:

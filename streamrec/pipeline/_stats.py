@@ -41,6 +41,8 @@ class Stats:
     """Files given up under `on_error="skip_file"`, and why."""
     storage_errors: dict[str, str] = field(default_factory=dict)
     """Followed paths that cannot be read or listed now, and why."""
+    last_poll_time: float | None = None
+    """When a followed source was last listed without failure, as `time.time()` gives it."""
 
     rows_written: int = 0
     commits: int = 0
