@@ -18,6 +18,7 @@ Buffer = Any  # Anything contiguous with the buffer protocol, which has no type 
 _TINY_CHUNK = 4096
 _JOINED_CHUNK = 64 * 1024
 _LARGEST_COPY = 4 << 20  # The event loop may have to wait for one copy.
+_LARGEST_READ = 256 << 20
 _CLEANUP_SECONDS = 1.0
 
 
@@ -32,6 +33,10 @@ class Input(ABC):
     @abstractmethod
     def readinto(self, view: Buffer) -> int | None:
         """Never blocks. Gives the number of bytes, 0 at the end, or None for "await `fill` first"."""
+
+    def read_cached(self, offset: int, view: Buffer) -> int | None:
+        """Like `readinto`, at any offset and from many threads, if the bytes are in the page cache."""
+        return None
 
     @abstractmethod
     def seek(self, offset: int) -> None:
@@ -70,6 +75,26 @@ class BytesInput(Input):
         pass
 
 
+class Window:
+    """One bound on read-ahead for files that are consumed in the order they were opened.
+
+    With an even split, the file that is waited for would get a sliver, and the others would sit on the rest.
+    So each keeps a quarter of its own share, and the rest slides along the files as if they were one.
+    """
+
+    def __init__(self, size: int) -> None:
+        self._size = size - size // 4
+        self.inputs: tuple[ReadAhead, ...] = ()  # Replaced, never changed: workers read it.
+
+    def allowance(self, file: ReadAhead, share: int) -> int:
+        left = self._size
+        for earlier in self.inputs:
+            if earlier is file or left <= 0:
+                break
+            left -= left if earlier.size is None else max(earlier.size - earlier.position, earlier._held)
+        return share // 4 + max(left, 0)
+
+
 class _Closed(Exception):
     """Ends a fetching task that waits for room."""
 
@@ -80,8 +105,9 @@ class ReadAhead(Input):
     The task starts at the first `fill`. Its error is raised by `fill` once the bytes before it are taken.
     """
 
-    def __init__(self, *, read_ahead: int, tasks: TaskGroup) -> None:
-        self._read_ahead = max(read_ahead, 2)
+    def __init__(self, *, read_ahead: int, tasks: TaskGroup, window: Window | None = None) -> None:
+        self._share = read_ahead
+        self._window = window
         self._tasks = tasks
         self._loop = asyncio.get_running_loop()
         self._lock = threading.Lock()
@@ -95,6 +121,12 @@ class ReadAhead(Input):
         self._arrived = asyncio.Event()
         self._freed = asyncio.Event()
         self._awaited_room = 0
+        if window:
+            window.inputs += (self,)
+
+    @property
+    def _read_ahead(self) -> int:
+        return max(self._window.allowance(self, self._share) if self._window else self._share, 2)
 
     @abstractmethod
     async def _fetch(self) -> None:
@@ -111,13 +143,15 @@ class ReadAhead(Input):
                 target[count : count + step] = np.frombuffer(self._chunks[0], np.uint8, step, self._taken)
                 count += step
                 self._move_to(self.position + step)
-            return count
+        self._offer_room()
+        return count
 
     def seek(self, offset: int) -> None:
         if offset < self.position and not self.seekable:
             raise OSError("cannot go back in a pipe or stream")
         with self._lock:
             self._move_to(offset)
+        self._offer_room()
 
     def _move_to(self, offset: int) -> None:
         step = offset - self.position
@@ -132,27 +166,38 @@ class ReadAhead(Input):
             self._held = self._taken = 0
             if step < 0:
                 self._end = None
-        if self._awaited_room and self._has_room(self._awaited_room):
+
+    def _offer_room(self) -> None:
+        for file in self._window.inputs if self._window else (self,):
+            if file._awaited_room:
+                file._wake_if_room()
+
+    def _wake_if_room(self) -> None:
+        with self._lock:
+            if self._closed or not (self._awaited_room and self._has_room(self._awaited_room)):
+                return
             self._awaited_room = 0
-            with contextlib.suppress(RuntimeError):  # The loop has closed.
-                self._loop.call_soon_threadsafe(self._freed.set)
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(self._freed.set)
 
     def _at_end(self) -> bool:
         return self._end is not None and self.position >= self._end
 
     def _has_room(self, size: int) -> bool:
-        return not self._held or self._taken + self._held + size <= self._read_ahead
+        bound = self._read_ahead
+        return not self._held or self._taken + self._held + min(size, bound // 2) <= bound
 
     def _wanted(self) -> int:
         """The offset of the first byte that is not held."""
         with self._lock:
             return self.position + self._held
 
-    async def _room(self, size: int) -> None:
+    async def _room(self, size: int) -> int:
+        """Wait until `size` bytes may be fetched, or half of the bound, and give that number."""
         while not self._closed:
             with self._lock:
                 if self._has_room(size):
-                    return
+                    return min(size, self._read_ahead // 2)  # One half is taken while the other is read.
                 self._awaited_room = size
                 self._freed.clear()
             await self._freed.wait()
@@ -219,15 +264,19 @@ class ReadAhead(Input):
             self._scope.cancel()
         self._freed.set()
         self._arrived.set()
+        if self._window:
+            self._window.inputs = tuple(file for file in self._window.inputs if file is not self)
+            self._offer_room()
 
 
 class ForwardReader(ReadAhead):
     """Reads with one request at a time. Requests grow while the reader goes straight on."""
 
-    def __init__(self, *, buffer_size: int, read_ahead: int, tasks: TaskGroup) -> None:
-        super().__init__(read_ahead=read_ahead, tasks=tasks)
-        self._largest = self._read_ahead // 2  # One is taken while the next is read.
-        self._first = min(buffer_size, self._largest)
+    def __init__(
+        self, *, buffer_size: int, read_ahead: int, tasks: TaskGroup, window: Window | None = None
+    ) -> None:
+        super().__init__(read_ahead=read_ahead, tasks=tasks, window=window)
+        self._first = buffer_size
 
     @abstractmethod
     async def _read(self, offset: int, size: int) -> Buffer:
@@ -237,18 +286,18 @@ class ForwardReader(ReadAhead):
         return True
 
     async def _fetch(self) -> None:
-        size, expected = self._first, None
+        desired, expected = self._first, None
         while True:
-            await self._room(size)
+            size = await self._room(desired)
             offset = self._wanted()
             if offset != expected:
-                size = self._first
+                desired, size = self._first, min(size, self._first)
             elif not self._needs_fetching(offset, size):
                 return
             expected = await self._fetch_one(offset, size)
             if expected == offset:
                 return self._push_end(offset)
-            size = min(size * 4, self._largest)
+            desired = min(desired * 4, _LARGEST_READ)
 
     async def _fetch_one(self, offset: int, size: int) -> int:
         if self.size is not None and offset <= self.size:  # Spare a small file a large buffer.

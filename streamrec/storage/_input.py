@@ -10,7 +10,7 @@ from collections.abc import AsyncIterable, Sequence
 import anyio
 from anyio.abc import TaskGroup
 
-from streamrec.storage._buffered import BytesInput, Input
+from streamrec.storage._buffered import BytesInput, Input, Window
 from streamrec.storage._entry import Entry
 from streamrec.storage._local import LocalInput
 from streamrec.storage._retry import Calls, FileChanged, Policy, is_retryable, retrying
@@ -24,27 +24,43 @@ from streamrec.storage._streams import (
 )
 from streamrec.storage._urls import is_url
 
-__all__ = ["BytesInput", "FileChanged", "Input", "open_input", "read_small"]
+__all__ = ["BytesInput", "FileChanged", "Input", "Window", "open_input", "read_small"]
 
 MAX_SMALL_FILE = 64 << 20
 _SLOW_FILE_SECONDS = 0.002
 
 
 async def open_input(
-    entry: Entry, policy: Policy, *, buffer_size: int, read_ahead: int, tasks: TaskGroup, fresh: bool = False
+    entry: Entry,
+    policy: Policy,
+    *,
+    buffer_size: int,
+    read_ahead: int,
+    tasks: TaskGroup,
+    fresh: bool = False,
+    window: Window | None = None,
 ) -> Input:
     """Open `entry` at offset 0. The input holds at most `read_ahead` bytes, fetched by a task in `tasks`.
 
-    `fresh` drops a local file's cached pages first.
+    `fresh` drops a local file's cached pages first. With a `window`, that is what bounds the inputs
+    together, and `read_ahead` is this one's even share of it.
     """
     if entry.location is None:
         return _open_handle(entry, policy, max(1, min(buffer_size, read_ahead // 2)), tasks)
     if is_url(entry.location):
         from streamrec.storage._remote import RemoteInput
 
-        return RemoteInput(entry, policy, buffer_size=buffer_size, read_ahead=read_ahead, tasks=tasks)
-    file = LocalInput(entry.location, policy, buffer_size=buffer_size, read_ahead=read_ahead, tasks=tasks)
-    await file.open(fresh=fresh)
+        return RemoteInput(
+            entry, policy, buffer_size=buffer_size, read_ahead=read_ahead, tasks=tasks, window=window
+        )
+    file = LocalInput(
+        entry.location, policy, buffer_size=buffer_size, read_ahead=read_ahead, tasks=tasks, window=window
+    )
+    try:
+        await file.open(fresh=fresh)
+    except BaseException:
+        await file.aclose()
+        raise
     return file
 
 

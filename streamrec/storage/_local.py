@@ -11,7 +11,7 @@ from anyio.abc import TaskGroup
 
 from streamrec import _kernel
 from streamrec._threads import io_pool
-from streamrec.storage._buffered import Buffer, ForwardReader
+from streamrec.storage._buffered import Buffer, ForwardReader, Window
 from streamrec.storage._files import Descriptor, Identity
 from streamrec.storage._retry import Calls, Policy, retrying
 
@@ -23,9 +23,16 @@ class LocalInput(ForwardReader):
     """Cached bytes go straight to the caller. The others are read ahead on the I/O threads."""
 
     def __init__(
-        self, path: str, policy: Policy, *, buffer_size: int, read_ahead: int, tasks: TaskGroup
+        self,
+        path: str,
+        policy: Policy,
+        *,
+        buffer_size: int,
+        read_ahead: int,
+        tasks: TaskGroup,
+        window: Window | None,
     ) -> None:
-        super().__init__(buffer_size=buffer_size, read_ahead=read_ahead, tasks=tasks)
+        super().__init__(buffer_size=buffer_size, read_ahead=read_ahead, tasks=tasks, window=window)
         self._path = path
         self._policy = policy
         self._calls = Calls(path, policy.timeout)
@@ -59,20 +66,19 @@ class LocalInput(ForwardReader):
         if self._held or self._scope or self._at_end():
             return super().readinto(view)
         offset = self.position
-        count = self._read_cached(offset, view)
+        count = self.read_cached(offset, view)
         if count:
             self._identity.note(offset, view, count)
             self.seek(offset + count)
-        elif offset < (self.size or 0):  # Some kernels give 0 for "not cached", so ask properly.
-            return super().readinto(view)
-        return count
+        return super().readinto(view) if count is None else count
 
-    def _read_cached(self, offset: int, view: Buffer) -> int | None:
+    def read_cached(self, offset: int, view: Buffer) -> int | None:
         file = self._file
         if not (self._try_cache and file):
             return None
         try:
-            return file.readinto_at(offset, view, _NO_WAIT)
+            count = file.readinto_at(offset, view, _NO_WAIT)
+            return count if count or offset >= (self.size or 0) else None  # Some kernels give a false 0.
         except OSError as error:  # A real failure comes again on the I/O thread, which retries it.
             self._try_cache = error.errno not in (errno.EOPNOTSUPP, errno.EINVAL, errno.ENOSYS)
         except NotImplementedError:
@@ -81,7 +87,7 @@ class LocalInput(ForwardReader):
 
     def _needs_fetching(self, offset: int, size: int) -> bool:
         last = min(offset + size, self.size or 0) - 1
-        return last < offset or not self._read_cached(last, bytearray(1))
+        return last < offset or not self.read_cached(last, bytearray(1))
 
     async def _read(self, offset: int, size: int) -> Buffer:
         return await retrying(lambda: self._read_once(offset, size), self._policy, self._path)

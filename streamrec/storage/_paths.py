@@ -112,12 +112,8 @@ class PathSource:
             return True
         return Entry(self.text, self.file_name(), replayable=False, handle=Pipe(self.text))
 
-    def entries(self, *, missing_ok: bool) -> Iterator[Entry | None]:
-        """The files in sorted order. Blocking: None says that the listing is still making progress."""
-        tree = self.resolve()
-        if isinstance(tree, Entry):
-            yield tree
-            return
+    def entries(self, tree: Tree, *, missing_ok: bool) -> Iterator[Entry | None]:
+        """The files of the tree that this resolved to, sorted. Blocking: None only shows progress."""
         entries = []
         for entry in walk_tree(tree, missing_ok=missing_ok):
             if entry:

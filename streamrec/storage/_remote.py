@@ -12,7 +12,7 @@ from anyio.abc import TaskGroup
 
 from streamrec.storage import _objects
 from streamrec.storage._blocking import RandomFile
-from streamrec.storage._buffered import Buffer, ReadAhead
+from streamrec.storage._buffered import Buffer, ReadAhead, Window
 from streamrec.storage._cloud import store_for, translated_errors
 from streamrec.storage._entry import Entry
 from streamrec.storage._retry import Calls, FileChanged, Policy, retrying
@@ -126,15 +126,21 @@ class RemoteInput(ReadAhead):
     slow = True
 
     def __init__(
-        self, entry: Entry, policy: Policy, *, buffer_size: int, read_ahead: int, tasks: TaskGroup
+        self,
+        entry: Entry,
+        policy: Policy,
+        *,
+        buffer_size: int,
+        read_ahead: int,
+        tasks: TaskGroup,
+        window: Window | None,
     ) -> None:
-        super().__init__(read_ahead=read_ahead, tasks=tasks)
+        super().__init__(read_ahead=read_ahead, tasks=tasks, window=window)
         assert entry.location
         self.size = entry.size
         self._object = _Object(entry.location)
         self._policy = policy
-        self._first = min(buffer_size, self._read_ahead // 2)
-        self._largest = max(self._first, min(MAX_RANGE, self._read_ahead // MAX_REQUESTS))
+        self._first = buffer_size
 
     async def _get(self, offset: int, size: int) -> Buffer:
         path = self._object.path
@@ -146,9 +152,9 @@ class RemoteInput(ReadAhead):
         straight = 0  # Replies since the reader last jumped.
         try:
             while True:
-                size = min(self._first << 2 * min(straight, 8), self._largest)
-                if not requests:
-                    await self._room(size)
+                largest = min(MAX_RANGE, max(self._first, self._read_ahead // MAX_REQUESTS))
+                size = min(self._first << 2 * min(straight, 8), largest)
+                size = min(size, self._read_ahead // 2) if requests else await self._room(size)
                 wanted = self._wanted()
                 if requests and not requests[0].offset <= wanted < requests[-1].offset + requests[-1].size:
                     _abandon(requests)

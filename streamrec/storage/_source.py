@@ -12,7 +12,8 @@ from typing import TypeVar
 from urllib.parse import unquote, urlsplit
 
 from streamrec.storage._entry import Entry
-from streamrec.storage._paths import PathSource
+from streamrec.storage._overlap import overlapped
+from streamrec.storage._paths import PathSource, Tree
 from streamrec.storage._retry import Calls, Policy, retrying, retrying_blocking
 from streamrec.storage._select import as_patterns
 from streamrec.storage._streams import FileObject, Pipe
@@ -83,8 +84,14 @@ class Source:
         if not self._parts and not missing_ok:
             raise FileNotFoundError(errno.ENOENT, "the list of sources is empty")
         seen: dict[str, int] = {}
-        for part in self._parts:
-            for entry in _entries_of(part, missing_ok):
+        for part, found in zip(self._parts, overlapped(_resolve, self._parts), strict=True):
+            entries: Iterable[Entry | None]
+            if isinstance(found, Entry):
+                entries = [found]
+            else:
+                assert isinstance(part, PathSource)
+                entries = part.entries(found, missing_ok=missing_ok)
+            for entry in entries:
                 if entry and len(self._parts) > 1:
                     times = seen[entry.name] = seen.get(entry.name, 0) + 1
                     if times > 1:
@@ -109,15 +116,15 @@ def _path_text(text: str) -> str:
     return text
 
 
-def _entries_of(part: PathSource | FileObject | Entry, missing_ok: bool) -> Iterable[Entry | None]:
+def _resolve(part: PathSource | FileObject | Entry) -> Entry | Tree:
     if isinstance(part, PathSource):
-        return part.entries(missing_ok=missing_ok)
+        return part.resolve()
     if isinstance(part, Entry):
-        return [part]
+        return part
     part.probe_blocking()
     name = getattr(part.file, "name", None)
     path = name if isinstance(name, str) else "<file>"
-    return [Entry(path, "<file>", part.size, str(part.size), replayable=part.start is not None, handle=part)]
+    return Entry(path, "<file>", part.size, str(part.size), replayable=part.start is not None, handle=part)
 
 
 async def collect(items: Iterator[_T | None], calls: Calls) -> list[_T]:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from streamrec.storage._entry import Entry, local_entry
+from streamrec.storage._overlap import overlapped
 from streamrec.storage._select import Selector, State
 
 
@@ -73,19 +74,22 @@ def file_status(path: str) -> os.stat_result | None:
     return status if stat.S_ISREG(status.st_mode) else None
 
 
-def walk(root: Folder, prefix: str, *, missing_ok: bool) -> Iterator[Entry]:
-    """The files under `root`, in no order. Their names start with `prefix`."""
+def walk(root: Folder, prefix: str, *, missing_ok: bool) -> Iterator[Entry | None]:
+    """The files under `root`, in no order, their names starting with `prefix`. None only shows progress."""
     folders = [root]
     while folders:
         folder = folders.pop()
-        names_start = prefix + folder.under_root
+        files = []
         for item in folder.items():
             if is_folder(item):
                 if child := folder.child(item):
                     folders.append(child)
             elif folder.takes(item.name):
-                path = folder.path + item.name
-                if status := file_status(path):
-                    yield local_entry(path, names_start + item.name, status)
-                elif item.is_symlink() and not missing_ok and not os.path.exists(path):
-                    raise FileNotFoundError(errno.ENOENT, "the link leads to no file", path)
+                files.append(item.name)
+            yield None
+        names_start, paths = prefix + folder.under_root, [folder.path + name for name in files]
+        for name, path, status in zip(files, paths, overlapped(file_status, paths), strict=True):
+            if status:
+                yield local_entry(path, names_start + name, status)
+            elif not missing_ok and os.path.islink(path) and not os.path.exists(path):
+                raise FileNotFoundError(errno.ENOENT, "the link leads to no file", path)

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from streamrec.storage._entry import Entry, local_entry, local_version
+from streamrec.storage._overlap import overlapped
 from streamrec.storage._paths import PathSource, Tree, walk_tree
 from streamrec.storage._urls import is_url, join
 from streamrec.storage._walk import Folder, file_status, is_folder
@@ -96,7 +97,7 @@ class FolderNode(Node):
         yield Listed(self, children, size, mtime_ns if settled else None)
         for name in missing:
             yield Seen(self, name, None)
-        yield from map(self.check, new)
+        yield from overlapped(self.check, new)
         for key, node in children.items():
             if key not in known:
                 yield from node.scan()

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from streamrec._threads import io_pool
-from streamrec.storage._input import FileChanged, read_small
+from streamrec.storage._input import FileChanged, Window, open_input, read_small
 from streamrec.storage._retry import MAX_HUNG_PER_FILE, Calls, Policy
 from streamrec.storage._source import Source
 from tests.support.storage import opened, read, until, write_files
@@ -253,3 +253,27 @@ async def test_read_small_gives_each_file_its_own_outcome(tmp_path):
     (tmp_path / "b").unlink()
     grown, gone, *rest = await read_small(entries, Policy())
     assert (grown, type(gone), rest) == (DATA, FileNotFoundError, [b"x", b"memory", b"object"])
+
+
+async def test_a_window_goes_to_the_files_in_order(tmp_path, mount):
+    def ahead(index):
+        ends = (offset + size for name, offset, size in mount.reads if name == entries[index].path)
+        return min(max(ends), len(DATA)) - files[index].position
+
+    write_files(tmp_path, "abcd", DATA)
+    entries, window = await Source(tmp_path).list(Policy()), Window(160_000)
+    async with anyio.create_task_group() as tasks:
+        options = {"buffer_size": 4096, "read_ahead": 40_000, "tasks": tasks, "window": window}
+        files = [await open_input(entry, Policy(), **options) for entry in entries]
+        for file in files:
+            await file.fill()
+        await until(lambda: ahead(0) > 60_000)
+        assert max(map(ahead, (1, 2, 3))) <= 10_000
+        assert await read(files[0], 390_000) == DATA[:390_000]
+        await until(lambda: ahead(1) > 55_000)
+        assert sum(map(ahead, range(4))) <= 160_000
+        await files[0].aclose()
+        for file in files[:0:-1]:  # Out of order they are slower, and never stuck.
+            assert await read(file) == DATA
+            await file.aclose()
+    assert not window.inputs

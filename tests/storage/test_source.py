@@ -121,7 +121,7 @@ def test_an_unreadable_subfolder_is_an_error(tmp_path, monkeypatch):
 
 @pytest.mark.anyio
 async def test_the_listing_deadline_is_for_progress(tmp_path, monkeypatch):
-    write_files(tmp_path, map(str, range(40)))
+    write_files(tmp_path, (f"{i}/a" for i in range(40)))
     real, released = os.stat, threading.Event()
     monkeypatch.setattr(os, "stat", lambda *args, **options: time.sleep(0.02) or real(*args, **options))
     assert len(await Source(tmp_path).list(Policy(timeout=0.6, retries=0))) == 40
@@ -171,3 +171,18 @@ def test_blocking_access(tmp_path, mount):
     with pytest.raises(IsADirectoryError):
         _blocking.open_random(tmp_path)
     assert (_blocking.list_dir(tmp_path), _blocking.glob(tmp_path / "?")) == (["a"], [str(path)])
+
+
+@pytest.mark.parametrize("as_list", [False, True])
+def test_slow_stats_overlap(tmp_path, monkeypatch, as_list):
+    def stat(path, real=os.stat):
+        threads.add(threading.get_ident())
+        time.sleep(0.03)
+        return real(path)
+
+    names, threads = [f"{i:02}" for i in range(30)], set()
+    write_files(tmp_path, names)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "stat", stat)
+        assert names_of([tmp_path / name for name in names] if as_list else tmp_path) == names
+    assert len(threads) > 4
