@@ -10,7 +10,7 @@ from streamrec._errors import CorruptError, LimitError
 
 MAX_DEPTH = 100  # What protobuf's binary parser allows.
 
-_FIRST_FIELD = re.compile(rb"(?:\xef\xbb\xbf)?(?:\s|#[^\n]*+)*+(\w++)\s*+[:{<]")
+_FIRST_FIELD = re.compile(rb"(?:\xef\xbb\xbf)?(?:\s|#[^\r\n]*+)*+(\w++)\s*+[:{<]")
 _CONTROL_CODE = re.compile(rb"[\x00-\x08\x0e-\x1f]")
 
 _LONG_LINE = 1 << 14
@@ -45,7 +45,7 @@ def parse_text(data: bytes, message_class: Any, path: str) -> Any:
     parsed, lines = message_class(), _CountedLines(text)
     pool: Any = _TensorFlowNames()
     try:
-        # Merge, because TensorFlow's own parser lets a later value replace an earlier one.
+        # Merge lets a later value replace an earlier one, as tf.train does for meta graphs and state files.
         text_format.MergeLines(lines, parsed, descriptor_pool=pool)
         return message_class.FromString(parsed.SerializeToString())  # Text gets binary's limit on depth.
     except (text_format.ParseError, ValueError, TypeError, OverflowError) as error:
@@ -92,7 +92,7 @@ class _CountedLines:
         self.count = 0
 
     def __iter__(self) -> Any:
-        for line in re.finditer(r"[^\n]+\n?|\n", self._text):
+        for line in re.finditer(r"[^\r\n]*+(?:\r\n?|\n)|[^\r\n]+", self._text):
             self.count += 1
             text = line[0].rstrip("\r\n")
             yield _COMMENT_OR_STRING.sub(_in_parts, text) if len(text) > _LONG_LINE else text

@@ -16,7 +16,7 @@ from streamrec.decode._dtypes import type_of_number
 from streamrec.decode._tensor_proto import Array, listed_values, read_shape, require_values
 from streamrec.storage import _blocking
 
-_SHARED_BLOCK_SIZE = 1 << 20  # A block up to this size may hold many tensors, so the latest is kept.
+_KEPT_VALUE_SIZE = 1 << 18  # Smaller tensors share a block, so those of the latest block are kept.
 
 
 class SliceFiles(Catalog):
@@ -71,7 +71,7 @@ class SliceFiles(Catalog):
 
     def _read(self, tensor: StoredTensor, piece: Piece) -> Array:
         with naming(tensor.name, self._shards.path(piece.shard), piece.offset):
-            if (value := self._block(piece).get(piece.key)) is None:
+            if (value := self._stored(piece)) is None:
                 raise CorruptError(f"no slice holds {show_box(piece.box)}")
             values = listed_values(parse(_proto.SavedTensorSlices, value, "its data").data.data, tensor.kind)
             if len(values) != math.prod(shape := box_shape(piece.box)):
@@ -80,11 +80,11 @@ class SliceFiles(Catalog):
                 )
             return values
 
-    def _block(self, piece: Piece) -> dict[bytes, bytes]:
+    def _stored(self, piece: Piece) -> bytes | None:
         place, entries = self._latest
-        if place != (piece.shard, piece.offset):
+        if place != (piece.shard, piece.offset) or piece.key not in entries:
             with self._shards.open(piece.shard) as file:
                 entries = dict(read_block(file, Handle(piece.offset, piece.size)))
-            if piece.size <= _SHARED_BLOCK_SIZE:
-                self._latest = (piece.shard, piece.offset), entries
-        return entries
+            small = {key: value for key, value in entries.items() if len(value) <= _KEPT_VALUE_SIZE}
+            self._latest = (piece.shard, piece.offset), small
+        return entries.get(piece.key)

@@ -200,7 +200,7 @@ def _write(graph: Any, out: str, form: OutputFormat, lossy: bool) -> None:
 
 def _save(data: bytes, out: str) -> None:
     """Replace a file in one step, since part of a graph may parse as a whole one. Pipes are just written."""
-    is_special = os.path.exists(out) and not os.path.isfile(out)
+    is_special = os.path.exists(out) and (out.startswith(("/dev/std", "/dev/fd/")) or not os.path.isfile(out))
     target = out if is_special else os.path.realpath(out)
     draft = out if is_special else os.path.join(os.path.dirname(target), f".graph-{secrets.token_hex(4)}.tmp")
     try:

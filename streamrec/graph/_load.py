@@ -48,7 +48,9 @@ def parse_message(data: bytes, path: str, max_file_size: int) -> Any:
         raise too_large(path, max_file_size)
     classes = [_proto.GraphDef, _proto.MetaGraphDef, _proto.SavedModel]
     if message_class := text_class(data, classes):
-        return parse_text(data, message_class, path)
+        if not (message := parse_text(data, message_class, path)).ListFields():
+            raise TruncatedError("the input is empty, so it holds no graph", path=path)
+        return message
     # Binary does not name its type, and one of these often parses as another. Only the right one has nodes
     # that make sense; for a graph without any, it is the one that explains every byte.
     parsed = []

@@ -48,7 +48,14 @@ def test_every_form_is_told_by_content(message, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "text", ["\ufeff" + TEXT, TEXT.replace("\n", "\r\n"), "# a \x1b note\n\n" + TEXT, TEXT.replace("\n", " ")]
+    "text",
+    [
+        "\ufeff" + TEXT,
+        TEXT.replace("\n", "\r\n"),
+        ("# old Mac\n" + TEXT).replace("\n", "\r"),
+        "# a \x1b note\n\n" + TEXT,
+        TEXT.replace("\n", " "),
+    ],
 )
 def test_text_as_people_save_it(text):
     assert graph.load(text.encode()) == GRAPH
@@ -57,7 +64,6 @@ def test_text_as_people_save_it(text):
 @pytest.mark.parametrize(
     "odd",
     [
-        {},
         {"versions": {"producer": 3}},
         {"node": [{"name": "no op"}]},
         {"node": [{"name": "n" * 28, "op": "Add"}]},
@@ -109,6 +115,8 @@ def test_text_may_spell_out_an_any():
         (b'node {\n\n  nome: "a"\n}', sr.CorruptError, 'line 3: .*"NodeDef" has no field named "nome"'),
         (b'node {\n  name: "a"\n', sr.CorruptError, "line 2: "),
         (b'\nnode { name: "\xe9" }', sr.CorruptError, "line 2: the text is not UTF-8"),
+        (b"", sr.TruncatedError, "empty"),
+        (b"# only a comment\n", sr.TruncatedError, "empty"),
         (b"version: 99999999999", sr.CorruptError, "line 1: "),
         (b"hello " * 10_000, sr.CorruptError, "line 1: .{,300}$"),
         (TEXT.encode("utf-16"), sr.CorruptError, "UTF-8 text"),
@@ -117,7 +125,7 @@ def test_text_may_spell_out_an_any():
         (gzip.compress(TEXT.encode())[:-3], sr.TruncatedError, "gzip"),
         (gzip.compress(TEXT.encode())[:-8] + bytes(8), sr.CorruptError, "gzip"),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_bad_input_names_file_and_cause(tmp_path, data, error, reason):
     (tmp_path / "bad").write_bytes(data)
