@@ -75,6 +75,8 @@ def convert(
     if splits > 1:
         fail("choose one of --shards, --records-per-file and --file-size", WRONG_CALL)
     codec = to_compression or _CODEC_OF_SUFFIX.get(target.suffix.lower(), "none")
+    if "compression" in options and to_compression is None:
+        note(f"note: --compression is the input's codec. The output's is {codec}; --to-compression sets it")
 
     def open_writer(file: Path | IO[bytes]) -> streamrec.RecordWriter:
         return streamrec.RecordWriter(file, codec, level=level)
