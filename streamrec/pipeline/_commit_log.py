@@ -26,6 +26,7 @@ from streamrec.storage._destination_lock import WriterLock
 _logger = logging.getLogger("streamrec")
 
 SNAPSHOT_EVERY = 32
+_VANISHED = "this job's last commit is not in the log; is the destination still mounted?"
 
 
 class CommitLog:
@@ -90,7 +91,7 @@ class CommitLog:
     def _adopt(self, state: LogState) -> None:
         destination, known = self.destination, self.state
         if state.entries < known.entries:
-            raise self._stale("the commit log has vanished or gone back; is it still mounted?")
+            raise self._stale(_VANISHED)
         if known.entries and state.id != known.id:
             raise SinkError("its commit log was replaced while this job ran", path=destination.path)
         if not state.entries:
@@ -127,6 +128,9 @@ class CommitLog:
     def _append(self, **changes: Any) -> None:
         state = replace(self.state, entries=self.state.entries + 1, **changes)
         self._lock.check()
+        latest = (file_name(self.state.entries, kind) for kind in ("commit", "snapshot"))
+        if self.state.entries and not any(map(self.destination.exists, latest)):
+            raise self._stale(_VANISHED)
         try:
             self.destination.create(file_name(state.entries, "commit"), encode(state, self.state))
         except FileExistsError as error:
@@ -137,7 +141,7 @@ class CommitLog:
         if max(listed, default=0) > state.entries or state.entries in numbers(names, "snapshot"):
             raise self._stale("another writer has committed")
         if self.state.entries and self.state.entries not in listed:
-            raise self._stale("the commit log has vanished; is it still mounted?")
+            raise self._stale(_VANISHED)
         self.state = state
         if not state.intents and state.entries - self._snapshot >= SNAPSHOT_EVERY:
             self._compact(names)

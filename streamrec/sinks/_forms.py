@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -61,14 +62,18 @@ class Form(NamedTuple):
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> Form:
-        if fields["kind"] not in ("fixed", "bytes", "string", "ragged", "masked", "arrays"):
-            raise ValueError(f"unknown kind of column {fields['kind']!r}")
-        return cls(
-            fields["kind"],
-            _dtype(fields["dtype"]) if "dtype" in fields else None,
-            tuple(fields.get("shape", ())),
-            cls.from_json(fields["values"]) if fields["kind"] in ("ragged", "masked") else None,
-        )
+        """Raises KeyError, TypeError or ValueError unless `fields` is what `to_json` gives."""
+        kind = fields["kind"]
+        if kind in ("ragged", "masked"):
+            form = cls(kind, values=cls.from_json(fields["values"]))
+        elif kind in ("fixed", "bytes", "string"):
+            dtype = _dtype(fields["dtype"]) if kind == "fixed" else None
+            form = cls(kind, dtype, np.empty((0, *fields.get("shape", ())), dtype).shape[1:])
+        else:
+            form = cls("arrays", _dtype(fields["dtype"]) if "dtype" in fields else None)
+        if form.to_json() != fields:
+            raise ValueError(f"{fields} describes no column")
+        return form
 
     def __str__(self) -> str:
         if self.values is not None:
@@ -100,6 +105,8 @@ def is_untyped(column: Column) -> bool:
 
 
 def _dtype(name: str) -> np.dtype[Any]:
+    if not re.fullmatch(r"\w+(\[\w+\])?", name):  # numpy evaluates anything richer.
+        raise ValueError(f"{name!r} is not a dtype's name")
     if name not in np.sctypeDict:
         import ml_dtypes  # noqa: F401  (It teaches numpy its names.)
     return np.dtype(name)

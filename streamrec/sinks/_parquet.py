@@ -54,8 +54,7 @@ class Parquet(PartSink):
     def _before_publishing(self, forms: Mapping[str, Form]) -> None:
         if not forms:
             return
-        content = io.BytesIO()
-        _parquet().write_metadata(_schema_of(forms), content)
+        content = _empty_file(_schema_of(forms))
         with contextlib.suppress(FileNotFoundError):
             if self._destination.read(SCHEMA_FILE) == content.getvalue():
                 return
@@ -80,6 +79,20 @@ def _schema_of(forms: Mapping[str, Form]) -> Any:
     return Batch({name: form.blank(0) for name, form in forms.items()}, 0).to_arrow().schema
 
 
+def _empty_file(schema: Any) -> io.BytesIO:
+    file = io.BytesIO()
+    _parquet().write_metadata(schema, file)
+    return file
+
+
+def _encodings(schema: Any) -> dict[str, Any]:
+    """Bit-packed deltas for integers, which take half the time of a dictionary for about the same size."""
+    leaves = _parquet().read_metadata(_empty_file(schema)).schema
+    others = {leaf.path for leaf in leaves if leaf.physical_type not in ("INT32", "INT64")}
+    integers = {leaf.path: "DELTA_BINARY_PACKED" for leaf in leaves if leaf.path not in others}
+    return {"use_dictionary": sorted(others), "column_encoding": integers}
+
+
 class _Encoder(PartEncoder):
     def __init__(self, spool: Spool, compression: str) -> None:
         self._spool = spool
@@ -93,7 +106,7 @@ class _Encoder(PartEncoder):
         rows = chunk.to_arrow()
         if self._writer is None:
             self._writer = _parquet().ParquetWriter(
-                self._spool, rows.schema, compression=self._compression, use_dictionary=False
+                self._spool, rows.schema, compression=self._compression, **_encodings(rows.schema)
             )
         self._writer.write_batch(rows, row_group_size=chunk.num_rows)
 

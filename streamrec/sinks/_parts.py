@@ -14,6 +14,7 @@ from typing import Any, Literal, TypedDict
 import numpy as np
 
 from streamrec._errors import SinkError
+from streamrec._threads import compute_pool
 from streamrec.decode._batch import Batch
 from streamrec.decode._columns import Bytes, Ragged, Strings
 from streamrec.pipeline._commit_log import CommitLog
@@ -149,11 +150,12 @@ class PartSink(LoggedSink):
         return self._job
 
     async def _encode_chunk(self, job: _Job) -> None:
-        """Hand the chunk to the thread, and go on gathering the next while it is encoded."""
-        await job.encoded()
+        """Join the gathered batches while the chunk before is still being encoded, then hand them on."""
         if job.chunk:
-            job.encoding = job.thread.run(job.parts.add, job.chunk, job.columns.forms)
+            joined = await compute_pool.run(self._join, job.chunk, job.columns.forms)
             job.chunk, job.chunk_size = [], 0
+            await job.encoded()
+            job.encoding = job.thread.run(job.parts.add, joined)
 
     # What follows is for each format to change.
 
@@ -202,9 +204,7 @@ class _Parts:
         self._spools: dict[str, Spool] = {}
         self._encoder: PartEncoder | None = None
 
-    def add(self, batches: list[Batch], forms: Mapping[str, Form]) -> None:
-        chunks = self._sink._join(batches, forms)
-        batches.clear()
+    def add(self, chunks: list[Batch]) -> None:
         for chunk in chunks:
             if self._encoder is not None and not self._encoder.accepts(chunk):
                 self._finish_part()

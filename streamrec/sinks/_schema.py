@@ -21,7 +21,7 @@ _SPEC_GROUPS = ("features", "context", "sequence")
 def stored_forms(state: LogState, path: str) -> dict[str, Form]:
     try:
         return {name: Form.from_json(fields) for name, fields in state.columns.items()}
-    except (KeyError, TypeError, ValueError) as error:
+    except (KeyError, TypeError, ValueError, RecursionError) as error:
         raise SinkError(f"its commit log has a malformed column ({error!r})", path=path) from error
 
 
@@ -89,6 +89,8 @@ class ColumnSet:
                         " leave it out with a spec, convert it in a transform, or use a new destination",
                         path=self._path,
                     )
+                if known is None and not _survives_json(form):
+                    raise BatchRefused(f"column {name!r} is {form}, which cannot be stored", path=self._path)
                 if known is None or form.kind == "masked":
                     changed[name] = form
             columns[name] = column
@@ -99,6 +101,14 @@ class ColumnSet:
             raise BatchRefused("rows without any column cannot be stored; give a spec", path=self._path)
         self.forms = forms
         return Batch(columns, batch.num_rows)
+
+
+def _survives_json(form: Form) -> bool:
+    """False for structured and other dtypes whose name does not say all about them."""
+    try:
+        return Form.from_json(form.to_json()) == form
+    except (TypeError, ValueError):
+        return False
 
 
 def join_rows(batches: Sequence[Batch], forms: Mapping[str, Form]) -> Batch:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import tempfile
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -64,8 +65,14 @@ class Bucket(Destination):
         return _Upload(self, name, scratch_folder)
 
     def move(self, name: str, new_name: str) -> None:
-        with self.request(name) as (store, key), self.request(new_name) as (_, new_key):
-            store.copy(key, new_key)
+        try:
+            with self.request(name) as (store, key), self.request(new_name) as (_, new_key):
+                store.copy(key, new_key)
+        except OSError as error:
+            if error.errno == errno.EINVAL:  # SeaweedFS says so of a missing source, and `head` knows better.
+                with self.request(name) as (store, key):
+                    store.head(key)
+            raise
         self.delete(name)
 
 

@@ -7,8 +7,12 @@ import errno
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from streamrec.storage._destination import CHUNK_SIZE, LOG_FOLDER, Destination, Spool
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
 
 UNSUPPORTED = frozenset({errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL})
 _FORBIDDEN = UNSUPPORTED | {errno.EPERM, errno.EACCES, errno.EXDEV}
@@ -94,6 +98,16 @@ class _FileSpool(Spool):
     def __init__(self, path: str) -> None:
         super().__init__(open(path, "xb"))  # noqa: SIM115
         self._folder = os.path.dirname(path)
+        self._sent = 0
+
+    def write(self, data: ReadableBuffer) -> int:
+        size = super().write(data)
+        if self.tell() - self._sent >= CHUNK_SIZE and hasattr(os, "posix_fadvise"):
+            # Linux starts to write these pages out, which leaves little for the final fsync to wait for.
+            with contextlib.suppress(OSError):
+                os.posix_fadvise(self._file.fileno(), self._sent, 0, os.POSIX_FADV_DONTNEED)
+            self._sent = self.tell()
+        return size
 
     def _store(self) -> None:
         # Some mounts upload at fsync and some at close, so both results count.
