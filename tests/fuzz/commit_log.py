@@ -1,0 +1,83 @@
+"""Any files in a log's folder give a state or a SinkError, and recovery touches only files of its own."""
+
+import threading
+from pathlib import Path
+from unittest.mock import Mock
+
+from streamrec._errors import SinkError
+from streamrec.pipeline._commit_log import CommitLog
+from streamrec.pipeline._commit_log_format import LogState, decode, encode, seal
+from streamrec.pipeline._commit_log_reader import file_name, load
+from streamrec.sinks._schema import check_schema, stored_forms
+from streamrec.storage._destination import Destination
+
+_FIXTURES = Path(__file__).parents[1] / "fixtures" / "sinks-v1"
+_SEPARATOR = b"\n--\n"
+_LOCK = Mock(spec=["acquire", "check", "is_certain"], acquire=lambda _: None, check=lambda: None)
+
+
+class Memory(Destination):
+    path = "memory"
+
+    def __init__(self, files):
+        self.files = files
+
+    def prepare(self, *, create):
+        pass
+
+    def names(self, folder=""):
+        return [name.rpartition("/")[2] for name in self.files if name.rpartition("/")[0] == folder]
+
+    def exists(self, name):
+        return name in self.files
+
+    def chunks(self, name):
+        if name not in self.files:
+            raise FileNotFoundError(name)
+        yield self.files[name]
+
+    def create(self, name, data):
+        assert name not in self.files
+        self.files[name] = data
+
+    def delete(self, name):
+        assert name.startswith(("_streamrec/", "part-")) and ".." not in name
+        self.files.pop(name, None)
+
+    def spool(self, name, scratch_folder):
+        raise AssertionError("recovery writes no part")
+
+    def move(self, name, new_name):
+        self.create(new_name, self.files.pop(name))
+
+
+def check(data):
+    """Each file is a byte of flags, a byte for its number, and a body, usually given a right checksum."""
+    files = {}
+    for piece in data.split(_SEPARATOR):
+        if len(piece) >= 2:
+            name = file_name(piece[1], "snapshot" if piece[0] & 1 else "commit")
+            files[name] = piece[2:] if piece[0] & 2 else seal(piece[2:])
+    destination = Memory(files)
+    try:
+        state = load(destination).state
+        if state.entries:
+            assert decode(encode(state, LogState()), LogState(), state.entries).cursor == state.cursor
+        log = CommitLog(destination, state.format, _LOCK)
+        log.open(threading.Event())
+        after = load(destination)
+        assert (after.state.cursor, after.state.parts, after.torn) == (state.cursor, state.parts, False)
+        for form in stored_forms(state, "memory").values():
+            form.blank(0)
+        check_schema(state.schema, {"decoder": "example", "features": {}}, "memory")
+    except SinkError as error:
+        assert str(error).isprintable()
+
+
+def seeds():
+    for folder in sorted(_FIXTURES.glob("*/_streamrec")):
+        yield _SEPARATOR.join(
+            bytes([path.suffix == ".snapshot", int(path.stem)]) + path.read_bytes().partition(b"\n")[2]
+            for path in sorted(folder.glob("0*"))
+            if path.suffix != ".spool"
+        )
