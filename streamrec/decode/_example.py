@@ -153,7 +153,7 @@ class ExampleDecoder(Decoder):
 
 
 def _take_first(misfits: list[Misfit]) -> Misfit:
-    """Empties the list, or the raising frame and the exception would hold each other, and the columns."""
+    """Empties the list, or the exception and its frame would hold each other, and the columns."""
     first = min(misfits, key=lambda misfit: misfit.row)
     misfits.clear()
     return first

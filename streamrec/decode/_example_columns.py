@@ -40,10 +40,11 @@ class FeatureReader:
         self.spec = spec
         self._dtype = spec.numpy_dtype
         kind = Kind[spec.kind.upper()]
-        self._holds_array = isinstance(spec, Raw | Serialized)
-        self.checks_values = self._holds_array or spec.dtype != STORED_DTYPES[kind]
+        self._holds_strings = kind == Kind.BYTES
+        holds_array = isinstance(spec, Raw | Serialized)
+        self.checks_values = holds_array or spec.dtype != STORED_DTYPES[kind]
         self._late_default: NDArray[Any] | None = None
-        shape = spec.shape if isinstance(spec, Fixed | Nullable) else () if self._holds_array else None
+        shape = spec.shape if isinstance(spec, Fixed | Nullable) else () if holds_array else None
         absence = Absence.EMPTY if shape is None else Absence.REFUSE
         default = b""
         if isinstance(spec, Nullable):
@@ -65,7 +66,7 @@ class FeatureReader:
         values, valid = parsed.values[number], parsed.valid[number]
         cell_splits, step_splits = parsed.cell_splits[number], parsed.step_splits[number]
         try:
-            if self.wanted.kind == Kind.BYTES:
+            if self._holds_strings:
                 values = self._from_strings(values[0], values[1], parsed.cells[number])
             elif self.checks_values:
                 values = self._cast(values)

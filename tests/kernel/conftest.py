@@ -1,9 +1,3 @@
-import pytest
+from tests.support import kernels
 
-from tests.support.kernels import KERNELS, use_kernel
-
-
-@pytest.fixture(params=KERNELS)
-def kernel(request):
-    with use_kernel(request.param) as chosen:
-        yield chosen
+kernel = kernels.kernel

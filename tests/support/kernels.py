@@ -33,3 +33,9 @@ def use_kernel(name):
         shared = {name: getattr(chosen, name) for name in _plain.__all__ if hasattr(_kernel, name)}
         stack.enter_context(mock.patch.multiple(_kernel, **shared))
         yield _kernel
+
+
+@pytest.fixture(params=KERNELS)
+def kernel(request):
+    with use_kernel(request.param) as chosen:
+        yield chosen

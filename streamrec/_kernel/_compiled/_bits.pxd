@@ -13,7 +13,8 @@ cdef extern from "intrinsics/bits.h" nogil:
     uint64_t join_septets(uint64_t word)
     uint64_t spread_septets(uint64_t word)
     int leading_zeros "__builtin_clzll"(uint64_t word)
-    void prefetch "__builtin_prefetch"(const void* p)
+    void prefetch(const void* p)
+    bint matches32(Cursor p, Cursor expected, Cursor mask)
 
 
 cdef extern from * nogil:  # Cython defines these.

@@ -44,8 +44,27 @@ cdef struct Column:
     Py_ssize_t found  # The kind or count that was refused.
 
 
-# The next three take a run of cells that each hold one short value in the usual form, and give its length. That form
+# The next four take a run of cells that each hold one short value in the usual form, and give its length. That form
 # is: the kind's tag, size, FIRST, size, value. Every cell has at least 6 bytes of headers before it.
+
+cdef inline Py_ssize_t take_small_ints(const Cell* cell, Py_ssize_t stride, Py_ssize_t n, uint64_t* out) noexcept nogil:
+    cdef Py_ssize_t i
+    cdef uint32_t word, spare_bits
+    for i in range(n):
+        if not likely(<size_t>(8 - cell.length) < 4):
+            return i
+        spare_bits = 8 * (8 - cell.length)
+        word = (load32(cell.data + cell.length - 4) ^ 0x00808080U) >> spare_bits
+        if not likely(
+            load32(cell.data) == (THIRD | 6 << 8 | FIRST << 16 | 4 << 24) - spare_bits * 0x00200020U
+            and not word & 0x80808080U
+        ):
+            return i
+        word -= (word & 0x7F007F00U) >> 1
+        out[i] = word - 3 * (word >> 16 << 14)
+        cell += stride
+    return n
+
 
 cdef inline Py_ssize_t take_ints(const Cell* cell, Py_ssize_t stride, Py_ssize_t n, uint64_t* out) noexcept nogil:
     cdef Py_ssize_t i
@@ -97,7 +116,8 @@ cdef inline Py_ssize_t take_singles(Column* column, const Cell* cell, Py_ssize_t
     cdef int64_t* splits
     cdef Py_ssize_t i, first = column.items
     if column.kind == INT64:
-        n = take_ints(cell, stride, n, <uint64_t*>out)
+        i = take_small_ints(cell, stride, n, <uint64_t*>out)
+        n = i + take_ints(cell + i * stride, stride, n - i, <uint64_t*>out + i)
     elif column.kind == FLOAT:
         n = take_floats(cell, stride, n, <uint32_t*>out)
     else:

@@ -8,7 +8,7 @@ from ._bits cimport Cursor, first_bytes, likely, load64, mix
 from ._memory cimport Vector, discard, extend
 
 cdef enum:
-    MIN_SLOTS = 2048
+    MIN_SLOTS = 1024
     SLOTS_PER_NAME = 8
 
 

@@ -6,18 +6,19 @@ wins. The second goes column by column while the tile is still in cache, so each
 """
 
 cimport cython
-from libc.stdint cimport int32_t, int64_t, uint8_t
+from libc.stdint cimport int64_t, uint8_t
 from libc.string cimport memcpy, memset
 
-from ._bits cimport Cursor, likely, prefetch
+from ._bits cimport Cursor
 from ._column cimport (
-    ANY_COUNT, FINE, IN_LISTS, MALFORMED, MISSING, NULLED, REFUSE, WRONG_COUNT, WRONG_KIND, Column, take_cells, take_steps
+    ANY_COUNT, FINE, IN_LISTS, MALFORMED, MISSING, NULLED, REFUSE, Column, take_cells, take_steps
 )
 from ._cpu cimport VARINT_SLACK
+from ._locate cimport follow_layout, learn_layout, locate
 from ._memory cimport Vector, discard, extend, push, reallocate, reserve, to_array, trim
-from ._names cimport Name, Names, add_name, discard_names, make_name, slot_of, start_names
+from ._names cimport Names, add_name, discard_names, make_name, start_names
 from ._spans cimport Span, Values, buffer_end, prefetch_ahead, span_start
-from ._wire cimport BYTES, FIRST, FLOAT, INT64, SECOND, Cell, Entry, Field, read_entry, read_field
+from ._wire cimport BYTES, FIRST, FLOAT, INT64, SECOND, Cell, Field, read_field
 
 import math
 import os
@@ -42,7 +43,7 @@ cdef class Parser:
     cdef tuple wanted
     cdef list defaults
     cdef bint sequences
-    cdef Py_ssize_t width
+    cdef Py_ssize_t width, stride, tile_rows
     # Columns are numbered features first, then feature lists, and each of the two has its own names.
     cdef Names names[2]
     cdef Vector blank_columns, blank_cells
@@ -51,13 +52,19 @@ cdef class Parser:
         cdef Column* column
         cdef bytes name, default
         cdef Names* names
+        cdef Py_ssize_t number, row
         self.wanted = tuple(wanted)
         self.sequences = sequences
         self.width = len(self.wanted)
+        # A row has a spare cell for unwanted values. An odd stride spreads a column's cells over the cache's sets.
+        self.stride = self.width + 1 | 1
+        self.tile_rows = max(1, min(<Py_ssize_t>TILE_ROWS, TILE_CELLS // self.stride))
+        cdef Cell* cells = <Cell*>extend(&self.blank_cells, self.tile_rows * self.stride * sizeof(Cell))
+        memset(cells, 0, self.blank_cells.size)
         self.defaults = []
         for i in range(2):
             start_names(&self.names[i], int.from_bytes(os.urandom(8)))
-        for feature in self.wanted:
+        for number, feature in enumerate(self.wanted):
             name, default = feature.name, bytes(HEADROOM) + feature.default
             self.defaults.append(default)
             column = <Column*>memset(extend(&self.blank_columns, sizeof(Column)), 0, sizeof(Column))
@@ -70,13 +77,13 @@ cdef class Parser:
             column.packed = feature.packed
             column.fill_left = _types.MAX_STEP_FILL
             # An absent feature's cell starts as its default, so that it costs no more than a present one.
-            (<Cell*>extend(&self.blank_cells, sizeof(Cell)))[0] = Cell(NULL, 0) if column.stepped else column.default
+            for row in range(0 if column.stepped else self.tile_rows):
+                cells[row * self.stride + number] = column.default
             if self.names[1].count and not column.stepped:
                 raise ValueError("features must come before feature lists")
             names = &self.names[column.stepped]
             add_name(names, make_name(names, name, len(name), <Cursor>name + len(name)))
         reserve(&self.blank_columns, 0)
-        reserve(&self.blank_cells, 0)
 
     def __dealloc__(self):
         discard_names(&self.names[0])
@@ -92,24 +99,6 @@ cdef class Parser:
         else:
             job.run()
         return job.fault() if job.problem else job.parsed(tuple(buffers))
-
-
-cdef bint locate(const Names* shared, Cursor p, Cursor end, Cursor readable_end, Cell* cells) noexcept nogil:
-    """Note the wanted values of a serialized map. False if it is malformed."""
-    cdef Names names = shared[0]  # A copy can stay in registers while cells are written.
-    cdef Entry entry
-    cdef Name name
-    cdef int32_t number
-    while p < end:
-        p = read_entry(p, end, &entry)
-        if p == NULL:
-            return False
-        if likely(entry.name != NULL):
-            name = make_name(&names, entry.name, entry.name_length, readable_end)
-            number = slot_of(&names, &name)[0]
-            if number >= 0:
-                cells[number] = entry.value
-    return True
 
 
 cdef int share_strings(Column* column, Values records) noexcept nogil:
@@ -160,7 +149,8 @@ cdef class Job:
     cdef Py_ssize_t width
     cdef Column* columns
     cdef Vector* copies  # Of each column's byte strings.
-    cdef Vector state, cells
+    cdef Vector state, cells, layout
+    cdef Py_ssize_t misses, patience  # Records in a row that left the layout early, and how many may.
     cdef Py_ssize_t stride
     cdef Cursor readable_ends[TILE_ROWS]
 
@@ -176,7 +166,7 @@ cdef class Job:
         memcpy(self.columns, parser.blank_columns.data, size)
         memset(self.copies, 0, parser.width * sizeof(Vector))
         self.width = parser.width
-        self.stride = parser.width | 1  # Odd, so that a column's cells spread over the cache's sets.
+        self.stride = parser.stride
 
     def __dealloc__(self):
         for i in range(self.width):
@@ -187,18 +177,20 @@ cdef class Job:
             discard(&self.copies[i])
         discard(&self.state)
         discard(&self.cells)
+        discard(&self.layout)
 
     cdef void refuse(self, int problem, Py_ssize_t row, Py_ssize_t column, Py_ssize_t step) noexcept nogil:
         self.problem, self.bad_row, self.bad_column, self.bad_step = problem, row, column, step
 
     cdef int run(self) except -1 nogil:
         cdef Py_ssize_t i, first, row = 0, done = 0, tile_start
-        cdef Py_ssize_t tile_rows = max(1, min(<Py_ssize_t>TILE_ROWS, TILE_CELLS // self.stride))
+        cdef Py_ssize_t tile_rows = min(self.parser.tile_rows, self.records.count), used_rows = tile_rows
         cdef Cell* cells = <Cell*>extend(&self.cells, (tile_rows + 1) * self.stride * sizeof(Cell))
         for i in range(self.width):
             self.start_column(&self.columns[i])
         while row < self.records.count:
             first, tile_start = row, done
+            memcpy(cells, self.parser.blank_cells.data, used_rows * self.stride * sizeof(Cell))
             while row < min(self.records.count, first + tile_rows) and done - tile_start < TILE_BYTES:
                 prefetch_ahead(self.records, row)
                 self.readable_ends[row - first] = buffer_end(self.records.views, &self.records.spans[row])
@@ -207,6 +199,7 @@ cdef class Job:
                     break
                 done += self.records.spans[row].length
                 row += 1
+            used_rows = row - first
             for i in range(self.width):
                 # After a problem, only an earlier row can take its place.
                 self.fill_column(i, cells + i, first, (self.bad_row if self.problem else row) - first)
@@ -244,21 +237,20 @@ cdef class Job:
             reallocate(values, <Py_ssize_t>(1.125 * expected))
         return 0
 
-    cdef void locate_record(self, Py_ssize_t row, Cell* cells) noexcept nogil:
+    cdef inline int locate_record(self, Py_ssize_t row, Cell* cells) except -1 nogil:
         cdef const Span* span = &self.records.spans[row]
         cdef Cursor p = span_start(self.records.views, span), end = p + span.length
         cdef Cursor readable_end = buffer_end(self.records.views, span)
         cdef const Names* names = self.parser.names
         cdef Field field
         cdef bint fine = True, has_lists = False
-        memcpy(cells, self.parser.blank_cells.data, self.width * sizeof(Cell))
         while p < end and fine:
             p = read_field(p, end, &field)
             if p == NULL:
                 fine = False
                 break
             if field.tag == FIRST:
-                fine = locate(&names[0], field.data, field.end, readable_end, cells)
+                fine = self.locate_features(field.data, field.end, readable_end, cells)
             elif field.tag == SECOND and self.parser.sequences:
                 fine = locate(&names[1], field.data, field.end, readable_end, cells + names[0].count)
             elif field.tag == SECOND:
@@ -267,6 +259,18 @@ cdef class Job:
             self.refuse(MALFORMED, row, -1, -1)
         elif has_lists:
             self.look_in_lists(row, cells, span_start(self.records.views, span), end)
+        return 0
+
+    cdef inline bint locate_features(self, Cursor p, Cursor end, Cursor readable_end, Cell* cells) except -1 nogil:
+        cdef Cursor rest = follow_layout(&self.layout, p, end, cells) if readable_end - end > 32 else p
+        if rest == end:
+            self.misses, self.patience = 0, 2
+            return True
+        self.misses += 1
+        if self.misses > self.patience:
+            self.patience = 4 * self.patience + 4  # Ever less often while it does not help.
+            learn_layout(&self.layout, self.parser.names, p, end, self.width)
+        return locate(self.parser.names, rest, end, readable_end, cells)
 
     cdef void look_in_lists(self, Py_ssize_t row, const Cell* cells, Cursor p, Cursor end) noexcept nogil:
         """Refuse to call a feature absent when it is a feature list. To an Example, field 2 may hold anything."""

@@ -41,6 +41,7 @@ cdef struct Entry:
     Py_ssize_t name_length
     Cell value
     bint looks_foreign
+    bint is_short  # In the form that every writer gives an entry of under 128 bytes.
 
 
 cdef inline Cursor read_varint(Cursor p, Cursor end, uint64_t* value) noexcept nogil:
@@ -129,11 +130,10 @@ cdef inline Cursor read_any_entry(Cursor p, Cursor end, Entry* entry) noexcept n
     cdef Field outer, field
     cdef int parts = 0
     cdef Cursor after = read_field(p, end, &outer)
-    entry.name = NULL
-    entry.looks_foreign = True
+    entry[0] = Entry(NULL, 0, Cell(NULL, 0), True, False)
     if after == NULL or outer.tag != FIRST:
         return after
-    entry[0] = Entry(outer.data, 0, Cell(outer.data, 0), False)
+    entry[0] = Entry(outer.data, 0, Cell(outer.data, 0), False, False)
     p = outer.data
     while p < outer.end:
         p = read_field(p, outer.end, &field)
@@ -160,7 +160,7 @@ cdef inline Cursor read_entry(Cursor p, Cursor end, Entry* entry) noexcept nogil
     """Read a field of Features or FeatureLists. If it is no map entry, the name is NULL."""
     cdef Py_ssize_t size, name_length, value_length
     cdef Entry other
-    # What every writer gives for under 128 bytes: FIRST, size, FIRST, length, name, SECOND, length, value.
+    # The short form: FIRST, size, FIRST, length, name, SECOND, length, value.
     if likely(end - p >= 6 and load32(p) & 0x80FF80FFU == FIRST << 16 | FIRST):
         size = p[1]
         name_length = p[3]
@@ -169,7 +169,7 @@ cdef inline Cursor read_entry(Cursor p, Cursor end, Entry* entry) noexcept nogil
             value_length >= 0 and size + 2 <= end - p
             and p[4 + name_length] == SECOND and p[5 + name_length] == value_length
         ):
-            entry[0] = Entry(p + 4, name_length, Cell(p + 6 + name_length, value_length), False)
+            entry[0] = Entry(p + 4, name_length, Cell(p + 6 + name_length, value_length), False, True)
             return p + 2 + size
     p = read_any_entry(p, end, &other)
     entry[0] = other

@@ -31,6 +31,20 @@ static inline uint64_t first_bytes(const uint8_t *p, ptrdiff_t count) {
     return load64(p) & load64((const uint8_t *)ones_then_zeros + 16 - count);
 }
 
+/* Whether 32 bytes, ANDed with `mask`, equal `expected`. */
+static inline int matches32(const uint8_t *p, const uint8_t *expected, const uint8_t *mask) {
+    typedef uint64_t Pair __attribute__((vector_size(16), aligned(1), may_alias));
+    const Pair *bytes = (const Pair *)p, *wanted = (const Pair *)expected, *kept = (const Pair *)mask;
+    Pair differences = ((bytes[0] & kept[0]) ^ wanted[0]) | ((bytes[1] & kept[1]) ^ wanted[1]);
+    return !(differences[0] | differences[1]);
+}
+
+/* The empty asm keeps GCC from dropping a loop that only prefetches. */
+static inline void prefetch(const void *p) {
+    __builtin_prefetch(p);
+    __asm__ volatile("");
+}
+
 /* Both halves of the 128-bit product, so that every input bit reaches every output bit. */
 static inline uint64_t mix(uint64_t a, uint64_t b) {
     __uint128_t product = (__uint128_t)a * b;

@@ -69,7 +69,7 @@ VPCLMUL static inline __m256i folded(__m256i lanes, size_t words) {
 VPCLMUL static inline __m256i load256(const uint8_t *p) { return _mm256_loadu_si256((const __m256i *)p); }
 
 /* Sum `rounds` times ROUND_BYTES bytes: the folded stripe comes first, then the three for crc32. */
-VPCLMUL static inline uint32_t sum_four_stripes(uint32_t state, const uint8_t *p, size_t rounds) {
+VPCLMUL __attribute__((noinline)) static uint32_t sum_four_stripes(uint32_t state, const uint8_t *p, size_t rounds) {
     size_t stripe = ROUND_WORDS * rounds;
     const uint8_t *q = p + 128 * rounds;
     uint64_t first = 0, second = 0, third = 0;

@@ -1,0 +1,11 @@
+"""tf.Example, with and without specs: the kernel against its twin."""
+
+from tests.fuzz._parsers import STEPS, make_check, make_seeds
+
+NATIVE = True
+
+check = make_check(sequences=False)
+
+
+def seeds():
+    return [*make_seeds(None), *make_seeds(STEPS)]

@@ -1,0 +1,11 @@
+"""tf.SequenceExample, with and without specs: the kernel against its twin."""
+
+from tests.fuzz._parsers import STEPS, make_check, make_seeds
+
+NATIVE = True
+
+check = make_check(sequences=True)
+
+
+def seeds():
+    return make_seeds(STEPS)
