@@ -60,9 +60,7 @@ def tfx_bsl(job):
     features = [
         schema_pb2.Feature(name=name, type=types[given["dtype"]]) for name, given in job["features"].items()
     ]
-    decoder = example_coder.ExamplesToRecordBatchDecoder(
-        schema_pb2.Schema(feature=features).SerializeToString()
-    )
+    schema = schema_pb2.Schema(feature=features).SerializeToString()
     files = [
         tf.data.TFRecordDataset(path, job["compression"], buffer_size=1 << 20)
         .batch(job["batch_size"])
@@ -71,6 +69,7 @@ def tfx_bsl(job):
     ]
 
     def decode(batches):
+        decoder = example_coder.ExamplesToRecordBatchDecoder(schema)  # Threads cannot share one.
         return sum(decoder.DecodeBatch(batch.tolist()).num_rows for batch in batches.as_numpy_iterator())
 
     with ThreadPoolExecutor(CORES) as pool:

@@ -72,6 +72,8 @@ class Report:
         self.results = json.loads(self._path.read_text())["results"] if self._path.exists() else {}
         print(self._about["hardware"])
         print(", ".join(f"{name} {version}" for name, version in self._about["versions"].items()))
+        if (load := os.getloadavg()[0]) > CORES:
+            print(f"The load average is {load:.1f}: other work will distort these figures.")
         print(f"Scale {scale:g}. Results go to {self._path}", flush=True)
 
     def table(self, title, *header, first_width=22):

@@ -157,15 +157,14 @@ def streams(report, scale):
 
 
 def _import_seconds(statement):
-    code = f"import time; start = time.perf_counter(); {statement}; print(time.perf_counter() - start)"
+    code = f"import numpy, time; start = time.perf_counter(); {statement}; print(time.perf_counter() - start)"
     return min(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(5))
 
 
 def imports(report, scale):
-    numpy = _import_seconds("import numpy")
     report.table("Import time beyond numpy's", "statement", "seconds", "target", "", first_width=42)
     for statement in ("import streamrec", "from streamrec import Fixed, read_batches"):
-        extra = _import_seconds(f"import numpy; {statement}") - numpy
+        extra = _import_seconds(statement)
         report.save(f"seconds beyond numpy: {statement}", extra)
         report.row(statement, *under(extra, 0.1))
 

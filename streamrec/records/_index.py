@@ -150,7 +150,8 @@ def load_index(location: Location) -> Index | None:
         if not _blocking.exists(sidecar):
             return None
         with _blocking.open_random(sidecar) as stored:
-            buffer = _kernel.allocate(stored.size).data
+            is_index = stored.read_at(0, len(MAGIC)) == MAGIC  # Anything else may be huge.
+            buffer = _kernel.allocate(stored.size if is_index else 0).data
             index = parse_index(buffer[: stored.readinto_at(0, buffer)], stored.path)
         with _blocking.open_random(location) as file:
             check_belongs(index, sidecar, file, location)

@@ -1,13 +1,15 @@
 """Decoders for one member of each codec: a gzip member, a zstd frame, a snappy block, and so on.
 
 Each is a generator that consumes a `Window` of stored bytes and yields inflated bytes in bounded steps.
-What it yields before it fails does not depend on how the input was chunked.
+What it yields before it fails does not depend on how a file's bytes were chunked.
 """
 
 from __future__ import annotations
 
+import contextlib
 import re
 import struct
+import zlib
 from collections.abc import Callable, Generator
 from typing import Protocol, TypeVar, cast
 
@@ -27,6 +29,8 @@ ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 _OUTPUT_STEP = 512 << 10
 _SMALL_FEED = 16 << 10
 _LARGE_FEED = 128 << 10
+_ZLIB_FEED = 4 << 10  # Inflates to 4 MiB at most.
+_MOST_TO_INFLATE_TWICE = 64 << 20
 _ZERO = re.compile(b"\0")
 _NOT_ZERO = re.compile(b"[^\0]")
 
@@ -39,6 +43,12 @@ class _Decompressor(Protocol):
     @property
     def unused_data(self) -> bytes: ...
     def decompress(self, data: bytes | memoryview, max_length: int, /) -> bytes: ...
+
+
+class _CutStream(TruncatedError):
+    def __init__(self, delivered: int) -> None:
+        super().__init__("ends early")
+        self.delivered = delivered
 
 
 _D = TypeVar("_D", bound=_Decompressor)
@@ -80,6 +90,21 @@ def advance_to(raw: Window, pattern: re.Pattern[bytes], width: int) -> Steps[boo
     return False
 
 
+def _await_feed(raw: Window, count: int) -> Steps[bool]:
+    """False if the data has ended.
+
+    How far isal gets before damage depends on the size of its feeds. So a file, which may be read again
+    to resume, is fed the same pieces however its bytes arrive. A pipe is fed what has come.
+    """
+    while raw.source.seekable and raw.held < count:
+        stall = raw.fill(count, READ_SIZE)
+        if stall is Signal.END:
+            break
+        if stall is Signal.INPUT and raw.held < count:
+            yield stall
+    return (yield from raw.hold(1, READ_SIZE))
+
+
 def _pump(
     raw: Window, create: Callable[[], _D], failure: type[Exception]
 ) -> Generator[Piece, None, tuple[_D, int]]:
@@ -95,15 +120,15 @@ def _pump(
         decompressor, produced = create(), 0
         try:
             while not decompressor.eof:
-                if not raw.held:
-                    yield from _require(raw, 1)
                 fed_at = raw.offset
                 # Small feeds lose less where there is no second try, and small members leave less to copy.
                 large = fed_at - start >= _SMALL_FEED and raw.can_return_to(start)
                 count = _LARGE_FEED if large else _SMALL_FEED
-                data: bytes | memoryview = raw.take(
-                    count if suspect is None else max(1, min(count, suspect - fed_at))
-                )
+                if suspect is not None:
+                    count = max(1, min(count, suspect - fed_at))
+                if raw.held < count and not (yield from _await_feed(raw, count)):
+                    raise _CutStream(delivered)
+                data: bytes | memoryview = raw.take(count)
                 while True:
                     limit = _OUTPUT_STEP - produced % _OUTPUT_STEP
                     output = decompressor.decompress(data, limit)
@@ -132,8 +157,26 @@ def _deflate_stream(raw: Window, *, in_gzip: bool) -> Generator[Piece, None, tup
 
     flag = igzip_lib.DECOMP_GZIP_NO_HDR if in_gzip else igzip_lib.DECOMP_ZLIB_NO_HDR
     failure = cast("type[Exception]", igzip_lib.IsalError)
-    decompressor, size = yield from _pump(raw, lambda: igzip_lib.IgzipDecompressor(flag), failure)
+    start = raw.offset
+    try:
+        decompressor, size = yield from _pump(raw, lambda: igzip_lib.IgzipDecompressor(flag), failure)
+    except _CutStream as cut:
+        if cut.delivered <= _MOST_TO_INFLATE_TWICE and raw.can_return_to(start):
+            yield from _last_bytes(raw, start, cut.delivered)
+        raise
     return decompressor.crc, size
+
+
+def _last_bytes(raw: Window, start: int, delivered: int) -> Pieces:
+    """isal decodes up to three literals at once, so at a cut it may keep back two bytes that zlib gives."""
+    end, decompressor = raw.offset, zlib.decompressobj(-zlib.MAX_WBITS)
+    raw.jump(start)
+    with contextlib.suppress(zlib.error):
+        while raw.offset < end and (yield from raw.hold(1, READ_SIZE)):
+            output = decompressor.decompress(raw.take(min(_ZLIB_FEED, end - raw.offset)))
+            yield output[delivered:]
+            delivered = max(0, delivered - len(output))
+    yield from raw.advance(end)
 
 
 def gzip_member(raw: Window) -> Pieces:

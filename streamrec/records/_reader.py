@@ -46,8 +46,11 @@ class FrameReader:
     """Reads the frames of one file, from `start`.
 
     Every good frame before damage is given first. Then a call raises, or with `salvage` gives a `Skip`.
-    Skips and positions do not depend on chunking or on the sizes asked for. With `growing`, the end of
-    the input is a pause. `on_member` gets the stored and the inflated offset of each compressed member.
+    Skips and positions do not depend on chunking or on the sizes asked for. A start exactly at damage in
+    compressed data cannot tell whether that was reported, so it may repeat it as an empty `Skip`.
+
+    With `growing`, the end of the input is a pause. `on_member` gets the stored and the inflated offset
+    of each compressed member.
     """
 
     def __init__(
@@ -246,15 +249,6 @@ class FrameReader:
                 raise TruncatedError(reason, path=self.path, offset=start.offset)
             self._damage(*window.barrier)
             window.barrier = None
-        # A skip that ends here has reported the damage that is here.
-        while self._salvage and not start.numbered and not window.held:
-            stall = window.fill(1, _WALK_SIZE)
-            if isinstance(stall, Break) and not window.held:
-                window.barrier = None
-            elif stall in (Signal.INPUT, Signal.AGAIN) and not window.held:
-                yield stall
-            else:
-                break
 
     def _jump_to_member(self, offset: int) -> None:
         """With an index of compressed data, go to the member that holds `offset`, if that saves work."""

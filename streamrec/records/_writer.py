@@ -7,6 +7,8 @@ import contextlib
 import io
 import os
 import threading
+import warnings
+import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import IO, Any, Self
@@ -67,6 +69,8 @@ class RecordWriter:
         self._lock = threading.Lock()
         self._closed = False
         self._failure: BaseException | None = None
+        self._pid = os.getpid()
+        weakref.finalize(self, _close_at_exit, weakref.ref(self))
 
     def write(self, data: Payload) -> None:
         """Append one record."""
@@ -138,6 +142,16 @@ class RecordWriter:
     async def __aexit__(self, *exception: object) -> None:
         await self.aclose()
 
+    def __del__(self) -> None:
+        # The file would look whole without its buffered records. A forked child must leave them be.
+        if getattr(self, "_pid", None) != os.getpid() or self._closed:
+            return
+        if self._output or self._queue:
+            try:
+                self.close()
+            finally:
+                warnings.warn("a RecordWriter was never closed", ResourceWarning, stacklevel=1)
+
     def _check_open(self) -> None:
         if self._closed:
             raise ValueError("the RecordWriter is closed")
@@ -201,6 +215,11 @@ class RecordWriter:
                 os.unlink(self._path + _index.SUFFIX)
         assert self._file is not None
         return FrameOutput(self._file, self._codec, self._level, indexed=self._indexed)
+
+
+def _close_at_exit(reference: weakref.ref[RecordWriter]) -> None:
+    if writer := reference():  # Now, while modules can still be imported.
+        writer.__del__()
 
 
 def _write_payloads(output: FrameOutput, payloads: list[bytes]) -> None:

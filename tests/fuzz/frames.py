@@ -4,7 +4,7 @@ from streamrec.records._bundle import Signal
 from streamrec.records._reader import FrameReader
 from tests.support.codecs import COMPRESS, bgzf_block, in_pieces
 from tests.support.frames import frame, frames
-from tests.support.reading import MemoryInput, assert_tiles, pass_over, read_all
+from tests.support.reading import MemoryInput, assert_resumes, assert_tiles, pass_over, read_all
 
 _LIMIT = {"max_record_size": 5000}
 
@@ -26,7 +26,7 @@ def check(data):
     whole = read_all(data, salvage=True, size=1, **_LIMIT)
     assert whole.ending is Signal.END
     assert_tiles(whole.ranges)
-    assert whole == read_all(data, salvage=True, chunk=chunk, seekable=False, **_LIMIT)
+    assert whole == read_all(data, salvage=True, chunk=chunk, seekable=bool(flags & 0x40), **_LIMIT)
 
     strict = read_all(data, **_LIMIT)
     assert strict.ranges == whole.ranges[: len(strict.ranges)]
@@ -43,5 +43,4 @@ def check(data):
 
     if whole.positions:
         position, done = whole.positions[flags % len(whole.positions)]
-        resumed = read_all(data, salvage=True, start=position, **_LIMIT)
-        assert resumed.ranges == whole.ranges[done:]
+        assert_resumes(data, whole, position, done, **_LIMIT)

@@ -1,4 +1,5 @@
 import gzip
+import itertools
 import random
 import struct
 import zlib
@@ -12,7 +13,7 @@ from streamrec.records._bundle import Signal
 from streamrec.records._reader import FrameReader
 from tests.support.codecs import COMPRESS, COMPRESSED, bgzf_block, in_pieces
 from tests.support.frames import flip, frame, frames, masked_crc
-from tests.support.reading import MemoryInput, assert_tiles, pass_over, read_all
+from tests.support.reading import MemoryInput, assert_resumes, assert_tiles, pass_over, read_all
 
 PAYLOADS = [b"first", b"", b"abc" * 30, bytes(range(50)), b"x", b"the last one"]
 PLAIN = frames(PAYLOADS)
@@ -59,6 +60,26 @@ def test_a_cut_gzip_file_gives_every_record_that_zlib_can_reach(flush):
         found = read_all(data[:size])
         assert len(found.payloads) == len(zlib.decompressobj(31).decompress(data[:size])) // 36, size
         assert "writer never closed" in str(found.error)
+
+
+def test_a_cut_in_the_last_bits_of_a_record_agrees_with_zlib():
+    data, inflater, inflated, checked = gzip.compress(frames(MANY[:1500])), zlib.decompressobj(31), 0, 0
+    ends = list(itertools.accumulate(len(payload) + 16 for payload in MANY[:300]))
+    for size in range(1, len(data)):
+        inflated += len(output := inflater.decompress(data[size - 1 : size]))
+        if output and inflated in ends:
+            assert len(read_all(data[:size]).payloads) == ends.index(inflated) + 1
+            checked += 1
+    assert checked > 50
+
+
+@pytest.mark.parametrize("codec", ["gzip", "zlib"])
+def test_offsets_after_damage_do_not_depend_on_how_a_file_arrives(codec):
+    member, rng = COMPRESS[codec](frames(MANY[:100])), random.Random(6)
+    for _ in range(40):
+        place = rng.randrange(100, len(member) - 60)
+        data = member[:place] + rng.randbytes(50) + member[place + 50 :] + member
+        assert read_all(data, salvage=True) == read_all(data, salvage=True, chunk=999, size=3000)
 
 
 @pytest.mark.parametrize("bits", [0x01, 0x80, 0xFF, 0x5A])
@@ -137,14 +158,15 @@ def test_salvage_finds_the_member_appended_to_a_cut_one(codec):
         flip(flip(in_pieces(bgzf_block, frames(MANY[:30]), 1000), 700, 0xFF), 1801, 0xFF)[:-20],
         flip(gzip.compress(PLAIN), len(gzip.compress(PLAIN)) - 5) + gzip.compress(PLAIN),
         flip(in_pieces(COMPRESS["zstd"], frames(MANY[:30]), 1000), 900),
+        (gzip.compress(PLAIN) + flip(gzip.compress(PLAIN), 1)) * 3,
     ],
-    ids=range(4),
+    ids=range(5),
 )
 def test_restarting_from_any_position_goes_on_alike(data):
     whole = read_all(data, salvage=True, size=1)
     assert whole.skips and whole.payloads
     for position, done in whole.positions:
-        assert read_all(data, salvage=True, start=position).ranges == whole.ranges[done:]
+        assert_resumes(data, whole, position, done)
 
 
 def test_pass_over_skips_like_read():

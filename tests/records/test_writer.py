@@ -152,6 +152,19 @@ def test_a_killed_writer_leaves_a_file_that_says_so(tmp_path, opener):
     assert isinstance(found.error, sr.TruncatedError) and "writer never closed" in str(found.error)
 
 
+@pytest.mark.parametrize("ending", ["", "del writer", "os.fork() and os.wait()"])
+def test_a_forgotten_writer_loses_and_repeats_nothing(tmp_path, ending):
+    code = (
+        "import os, sys, streamrec; writer = streamrec.RecordWriter(sys.argv[1], 'gzip');"
+        f"writer.write(b'one'); writer.write(b'two'); {ending}"
+    )
+    run = subprocess.run(
+        [sys.executable, "-Wd", "-c", code, tmp_path / "file"], capture_output=True, check=True
+    )
+    assert gzip.decompress((tmp_path / "file").read_bytes()) == frames([b"one", b"two"])
+    assert run.stderr.count(b"ResourceWarning: a RecordWriter was never closed") == 1
+
+
 def read_with(tf, path, compression):
     return list(tf.data.TFRecordDataset(str(path), compression).as_numpy_iterator())
 

@@ -75,6 +75,13 @@ def pass_over(reader, **target):
     return skips, found
 
 
+def assert_resumes(data, whole, position, done, **options):
+    """A restart goes on as the first read did, but may repeat damage that lies exactly at its start."""
+    rest, repeated = whole.ranges[done:], (position.offset, position.offset, None)
+    resumed = read_all(data, salvage=True, start=position, **options).ranges
+    assert resumed == rest or (resumed == [repeated, *rest] and whole.ranges[done - 1][2] is None)
+
+
 def assert_tiles(ranges, size=None):
     """Frames and skips account for every byte, once."""
     ends = [0] + [end for _, end, _ in ranges]
