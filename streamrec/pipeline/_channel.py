@@ -37,6 +37,7 @@ class Channel:
         self.priority = priority
         self.current = False  # Its steps are next in line.
         self.wanted = False  # And the next stage is waiting for them.
+        self.eager = True  # Reading it before its turn saves time: it waits for storage, or is inflated.
         self.closed = False
         self._outbox = outbox
         self._budget = outbox.budget
@@ -46,9 +47,9 @@ class Channel:
         self._held = 0
 
     async def reserve(self, nbytes: int) -> None:
-        await self._budget.until(lambda: self._try_reserve(nbytes))
+        await self._budget.until(lambda: self.try_reserve(nbytes))
 
-    def _try_reserve(self, nbytes: int) -> bool:
+    def try_reserve(self, nbytes: int) -> bool:
         budget = self._budget
         if self.current:
             # If nothing else can move, waiting would be a deadlock: this read goes over the limit, alone.
@@ -56,7 +57,7 @@ class Channel:
             shallow = not self._held or self._held + nbytes <= self._depth
             allowed = stuck or (shallow and budget.used + nbytes <= budget.limit * _CURRENT_SHARE)
         else:
-            allowed = budget.used + nbytes <= budget.limit * _AHEAD_SHARE
+            allowed = self.eager and budget.used + nbytes <= budget.limit * _AHEAD_SHARE
         if allowed:
             self._held += nbytes
             budget.used += nbytes

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+import sys
 from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple, Self
@@ -17,6 +18,7 @@ from streamrec.pipeline._channel import Channel
 from streamrec.pipeline._options import Options
 from streamrec.pipeline._place import Place
 from streamrec.pipeline._reading import Flow, Meter
+from streamrec.pipeline._sprint import Sprint
 from streamrec.pipeline._steps import FOOTER, Chunk, File, before_last_frame
 from streamrec.records._bundle import Bundle, Position, Signal, Skip
 from streamrec.records._codecs import PLAIN
@@ -28,7 +30,7 @@ from streamrec.storage._retry import FileChanged, within
 
 _log = logging.getLogger("streamrec")
 
-_PEEK_BYTES = 1 << 16
+_FIRST_BYTES = 256 << 10
 _PEEK_GAPS = 16
 _SEAL_BYTES = 4096
 _SETTLE_SECONDS = 1.0
@@ -91,6 +93,8 @@ class FileReader:
         self._place = flow.origin  # Behind the items in `_ahead`.
         self._ahead: deque[Item] = deque()
         self._reserved = 0
+        self._sprint = Sprint(flow, channel)
+        self._has_read = False
         self._reread_until: float = -1  # Damage before this offset has been read twice.
         self._settled = not flow.options.follow
 
@@ -100,6 +104,7 @@ class FileReader:
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
+        self._sprint.stop()
         self.release()
         await self._input.aclose()
 
@@ -132,6 +137,7 @@ class FileReader:
         )
         self._place = place
         self._ahead.clear()
+        self._sprint.stop()
 
     def go_on_with(self, frames: FrameReader, place: Place, stored_position: int) -> None:
         """Take over a frame reader that had reached the end of this file before it grew."""
@@ -180,16 +186,40 @@ class FileReader:
     async def peek(self) -> Item:
         """Go to the file's origin, and look at its first item that is not a gap. Nothing is consumed."""
         self.start_at(self._flow.origin)
-        size = min(_PEEK_BYTES, self._options.buffer_size)
+        self._has_read = False
         seen: list[Item] = []
         while not seen or (isinstance(seen[-1], Gap) and len(seen) < _PEEK_GAPS):
-            seen.append(await self._confirmed(lambda: self._read(size)))
+            seen.append(await self._confirmed(self._read))
         self._ahead.extendleft(reversed(seen))
         self.release()
         return seen[-1]
 
-    async def next(self) -> Item:
-        return await self._confirmed(self._read)
+    async def next(self, stop: int | None = None) -> Item:
+        """The next item. `stop` is the offset beyond which the caller will want no more."""
+        if self._sprint.is_on:
+            self.release()
+            if (bundle := await self._sprint.next(self._place)) is not None:
+                return self._take_sprinted(bundle)
+            self.start_at(self._place)
+        item = await self._confirmed(self._read)
+        if isinstance(item, Chunk) and not self._ahead:
+            is_cached = self.frames.codec == PLAIN and self.entry.location and not self._input.slow
+            # Reading such a file ahead of its turn would only push the current one out of the CPU's cache.
+            self._channel.eager = not is_cached
+            if is_cached:
+                stop = min(stop or sys.maxsize, self._input.size or 0)
+                self._sprint.consider(
+                    self._input.read_cached, self._place.offset, stop, self._place.last_size
+                )
+        return item
+
+    def _take_sprinted(self, bundle: Bundle) -> Chunk:
+        self._reserved = self._options.buffer_size
+        chunk = Chunk.of(bundle, self._file, self._place, digest=self._digest)
+        self._place = chunk.end()
+        if self.meter:
+            self.meter.reached(self._place.offset)
+        return chunk
 
     async def pass_over(self, *, records: int | None = None, offset: int | None = None) -> Item:
         """Go on from `start_at` by headers alone. Gives REACHED, END or damage; then see `place`."""
@@ -222,8 +252,11 @@ class FileReader:
             filled += count or 0
         return bytes(view[:filled])
 
-    def _read(self, size: int | None = None) -> Item:
-        return self._adopt(self.frames.read(size or self._options.buffer_size))
+    def _read(self) -> Item:
+        # A file's first read is short: it may only be a look, or come long before the file's turn.
+        size = self._options.buffer_size if self._has_read else min(_FIRST_BYTES, self._options.buffer_size)
+        self._has_read = True
+        return self._adopt(self.frames.read(size))
 
     def _adopt(self, result: Bundle | Skip | Signal) -> Item:
         if isinstance(result, Signal):

@@ -121,7 +121,7 @@ class Options:
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
         options = cls(**{name: _checked(name, value) for name, value in given.items()})
         options.workers = options.workers or usable_cores()
-        options.buffer_size = options.buffer_size or min(2 * _MIB, max(options.memory_limit // 32, 1 << 14))
+        options.buffer_size = options.buffer_size or min(4 * _MIB, max(options.memory_limit // 32, 1 << 14))
         options._check_combinations()
         return options
 

@@ -49,7 +49,7 @@ class Pump:
         while self.state == "reading":
             if end is not None and self.place.offset >= end:
                 self.state = "done"
-            elif isinstance(item := await reader.next(), Chunk):
+            elif isinstance(item := await reader.next(end), Chunk):
                 await self._put(item)
             else:
                 self.handle(item)
