@@ -24,6 +24,10 @@ def wanted_rows(piece: Piece, rows: range | None) -> range:
     return range(max(rows.start, start) - start, min(rows.stop, stop) - start) or range(0)
 
 
+def needed_pieces(tensor: StoredTensor, rows: range | None, check_all: bool) -> list[Piece]:
+    return [piece for piece in tensor.pieces if check_all or rows is None or wanted_rows(piece, rows)]
+
+
 def place_in(result: Array, piece: Piece, rows: range | None) -> Array:
     """The view of the result that the piece's wanted rows go to."""
     if not piece.box:
@@ -54,5 +58,5 @@ def load_whole_pieces(
             place_in(result, piece, rows)[...] = values
         return result
 
-    needed = [piece for piece in tensor.pieces if check_all or wanted_rows(piece, rows)]
+    needed = needed_pieces(tensor, rows, check_all)
     return Load([functools.partial(step, piece) for piece in needed], finish)

@@ -12,7 +12,7 @@ import numpy as np
 
 from streamrec import _kernel, _proto
 from streamrec._errors import CorruptError, TruncatedError
-from streamrec.checkpoint._assemble import load_whole_pieces, wanted_rows
+from streamrec.checkpoint._assemble import load_whole_pieces, needed_pieces
 from streamrec.checkpoint._catalog import Catalog, Load, Piece, StoredTensor, check_version, naming, parse
 from streamrec.checkpoint._files import Shards
 from streamrec.checkpoint._numbers import NumberLoader, check_crc
@@ -83,10 +83,7 @@ class Bundle(Catalog):
     def load(self, tensor: StoredTensor, rows: range | None = None, *, check_all: bool = False) -> Load:
         with naming(tensor.name, self.path):
             require_values(tensor.kind)
-        self._check(
-            tensor,
-            [piece for piece in tensor.pieces if check_all or rows is None or wanted_rows(piece, rows)],
-        )
+        self._check(tensor, needed_pieces(tensor, rows, check_all))
         if tensor.kind.is_string:
             return load_whole_pieces(
                 tensor, rows, check_all, functools.partial(self._read_strings, tensor.name)

@@ -137,12 +137,13 @@ def test_a_slice_of_another_shape_and_slices_that_share_bytes(tmp_path):
         read_all(prefix)
 
 
-def test_v1_values_that_disagree_with_the_shape_or_are_absent(tmp_path):
-    def grow(entries):
-        entries[b""].meta.tensor[0].shape.dim[0].size = 2**50
+@pytest.mark.parametrize("rows", [0, 2**50])
+def test_v1_values_that_disagree_with_the_shape_or_are_absent(tmp_path, rows):
+    def resize(entries):
+        entries[b""].meta.tensor[0].shape.dim[0].size = rows
 
     with pytest.raises(sr.CorruptError, match=r"m: offset 0: tensor 'w': shape .* but 12 are stored"):
-        read_all(write_v1(tmp_path / "m", TENSORS, edit=grow))
+        read_all(write_v1(tmp_path / "m", TENSORS, edit=resize))
     with pytest.raises(sr.CorruptError, match=r"tensor 'w': no slice holds \[0:6, 0:2\]"):
         read_all(write_v1(tmp_path / "m", TENSORS, edit=lambda entries: entries.pop(max(entries))))
 

@@ -191,3 +191,13 @@ def test_rare_fields_survive_text_and_json():
     assert graph.to_text(rare).replace("\n", "").isprintable()
     assert graph.load(graph.to_text(rare).encode()) == rare
     assert json.loads(graph.to_json(rare))["debugInfo"]["framesById"] == {"7": {"line": 0}}
+
+
+def test_tensorflows_own_messages_work_too(tf):
+    with tf.Graph().as_default() as built:
+        tf.constant([1.5, 2], name="w")
+    unpacked = graph.unpack(built.as_graph_def())
+    assert isinstance(unpacked, tf.compat.v1.GraphDef)
+    assert unpacked.node[0].attr["value"].tensor.float_val == [1.5, 2]
+    assert graph.pack(unpacked) == built.as_graph_def()
+    assert graph.constants(graph.load(graph.to_text(unpacked).encode()))["w"].tolist() == [1.5, 2]

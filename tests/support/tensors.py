@@ -27,7 +27,9 @@ def assert_same(found, wanted):
     """Equal in dtype, shape and every bit."""
     found, wanted = (np.asarray(x, object if isinstance(x, bytes) else None) for x in (found, wanted))
     assert (found.dtype, found.shape) == (wanted.dtype, wanted.shape)
-    if wanted.dtype == object or wanted.dtype.name in ("int4", "int2"):  # Their unused bits may differ.
+    if wanted.dtype == object or wanted.dtype.name.endswith(
+        ("int4", "int2")
+    ):  # Their unused bits may differ.
         assert found.tolist() == wanted.tolist()
     else:
         assert found.tobytes() == wanted.tobytes()
