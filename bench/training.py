@@ -11,7 +11,7 @@ from bench._report import Report, at_least, parse_arguments
 from bench._workloads import prepare
 
 # The other readers would take many minutes a pass on the whole workload, so they get this share of it.
-PEER_SHARE = 0.05
+PEER_SHARE = 0.02
 # Its generated protos clash with TensorFlow's, so it is kept out of the environment.
 _TFRECORD_FOLDER = CACHE / "tfrecord-package"
 _TFRECORD_PACKAGES = ["tfrecord==1.14.6", "crc32c"]
