@@ -48,7 +48,12 @@ def _numbers(values: NDArray[Any], nulls: Any) -> Any:
     if values.dtype.kind == "c":
         parts = [_numbers(np.ascontiguousarray(part), None) for part in (values.real, values.imag)]
         return _struct({"real": parts[0], "imag": parts[1]}, len(values), nulls)
-    array = pa.array(widened(values))
+    values = widened(values)
+    if values.dtype.kind in "biuf":  # Not through pa.array, which would import pandas.
+        data = np.packbits(values, bitorder="little") if values.dtype.kind == "b" else values
+        kind = pa.from_numpy_dtype(values.dtype)
+        return pa.Array.from_buffers(kind, len(values), [nulls, pa.py_buffer(data)])
+    array = pa.array(values)
     if nulls is None:
         return array
     return pa.Array.from_buffers(array.type, len(array), [nulls, array.buffers()[1]])
