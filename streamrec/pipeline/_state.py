@@ -48,7 +48,7 @@ class LogThread:
         """Call `function` after all earlier calls. Cancelling the result drops a call that has not begun."""
         future: asyncio.Future[_T] = asyncio.get_running_loop().create_future()
         with self._calls_lock:
-            self._calls.append(lambda: call_into(future, function, args))
+            self._calls.append(lambda: call_into(future, self._call, (function, *args)))
             if len(self._calls) == 1:
                 io_pool.start(self._work)
         return future
@@ -59,6 +59,14 @@ class LogThread:
     async def close(self) -> None:
         self._closing.set()
         await asyncio.shield(self.run(self.log.close))
+
+    def _call(self, function: Callable[..., _T], *args: object) -> _T:
+        try:
+            return function(*args)
+        except OSError as error:
+            if error.errno and not error.filename:  # A failed write or fsync names no file.
+                error.filename = self.log.destination.path
+            raise
 
     def _work(self) -> None:
         while True:

@@ -84,13 +84,12 @@ class Folder(Destination):
             for chunk in chunks:
                 spool.write(chunk)
             spool.finish()
-        except OSError as error:
+        except OSError:
             # After a failed fsync the page cache still shows a whole file, which nobody may trust.
             with contextlib.suppress(OSError):
                 spool.close()
             with contextlib.suppress(OSError):
                 self.delete(name)
-            error.filename = error.filename or self.path_of(name)
             raise
 
 

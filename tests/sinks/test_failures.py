@@ -128,7 +128,7 @@ async def test_a_damaged_spool_is_never_published(source, dest, faults):
 @pytest.mark.parametrize("suffix", [".spool", "3.commit"])
 async def test_a_full_disk_stops_a_finite_job_and_the_next_goes_on(format, source, dest, faults, suffix):
     faults.hook = failing("write", suffix, errno.ENOSPC)
-    with pytest.raises(OSError, match="No space"):
+    with pytest.raises(OSError, match=f"No space.*{dest.name}"):
         await run(source, format, dest)
     await run(source, format, dest)
     assert visible_ids(dest) == list(range(30))

@@ -169,6 +169,9 @@ async def test_the_published_schema_is_the_union(source, dest, pq):
     await sr.ingest(source, sr.sinks.Parquet(dest), {"score": sr.Nullable("float32"), **FEATURES})
     schema = pq.read_schema(dest / "_streamrec/_common_metadata")
     assert pq.read_table(dest, schema=schema)["score"].to_pylist() == [None] * 30 + [0.5]
+    duckdb = pytest.importorskip("duckdb", reason="needs DuckDB")
+    query = "SELECT count(*), sum(score) FROM read_parquet(?, union_by_name = true)"
+    assert duckdb.execute(query, [f"{dest}/*.parquet"]).fetchall() == [(31, 0.5)]
 
 
 @pytest.mark.usefixtures("chunking")

@@ -192,6 +192,17 @@ async def test_a_mount_as_destination(format, source, s3_mount):  # noqa: F811
     assert open_destination(s3_mount.path / "out").local_folder() is None
 
 
+async def test_state_on_any_storage(source, anywhere):
+    payloads = []
+
+    async def sink(batch):
+        payloads.extend(batch["payload"])
+
+    for limit in (10, None, None):
+        await sr.ingest(source, sink, sr.Payloads(), state=anywhere[0], limit=limit)
+    assert len(payloads) == len(set(payloads)) == 30
+
+
 @pytest.mark.parametrize("victim", ["server", "mount"])
 async def test_killing_the_storage_in_mid_job(request, tmp_path, s3, s3_url, victim):  # noqa: F811
     storage = s3 if victim == "server" else request.getfixturevalue("s3_mount")
