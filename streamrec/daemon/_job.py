@@ -1,0 +1,189 @@
+"""One pipeline of the config, turned into the arguments of `ingest`."""
+
+from __future__ import annotations
+
+import glob
+import inspect
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import typer
+
+import streamrec as sr
+from streamrec.cli._options import parse_size
+from streamrec.daemon._table import Table, import_named
+from streamrec.decode._choose import make_decoder
+from streamrec.decode._schema import decoder_from_json
+from streamrec.pipeline._options import BatchOptions, Options, _seconds
+from streamrec.storage._cloud import store_for
+from streamrec.storage._select import has_magic
+from streamrec.storage._source import Source
+from streamrec.storage._urls import is_url
+
+_SINKS = {"safetensors": "Safetensors", "parquet": "Parquet", "tfrecord": "TFRecord"}
+_READER_KEYS: dict[str, tuple[type, ...]] = {
+    **dict.fromkeys(("batch_size", "workers", "max_open_files", "io_retries"), (int,)),
+    **dict.fromkeys(("poll_interval", "max_latency", "tail_timeout", "io_timeout"), (float,)),
+    **dict.fromkeys(("include", "exclude"), (str, list)),
+    **dict.fromkeys(("provenance", "verify"), (bool,)),
+    "compression": (str,),
+    "shard": (list,),
+}
+_SIZE_KEYS = ("memory_limit", "buffer_size", "max_record_size")
+_BUILT_IN_KEYS = ("format", "to_compression", "part_size", "lock", "lease_timeout", "spool_dir")
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    source: list[str]
+    make_sink: Callable[[], Any]  # Each restart gets a new one.
+    decoder: Any
+    options: dict[str, Any]
+    output: str | None  # The destination or state folder.
+
+    def reads_its_output(self) -> bool:
+        """Blocking."""
+        source = Source(self.source, include=self.options.get("include"), exclude=self.options.get("exclude"))
+        return self.output is not None and source.would_list(self.output)
+
+
+def read_job(name: str, table: Table, folder: str) -> Job:
+    """The job is of no use if this added to the table's problems."""
+    locate = partial(_location, folder)
+    options = _reader_options(table)
+    options |= _given(
+        commit_interval=table.take("commit_interval", float, convert=partial(_seconds, "it")),
+        sink_timeout=table.take("sink_timeout", float, convert=partial(_seconds, "it")),
+        start_from=table.take("start_from", str, convert=locate),
+        state=table.take("state", str, convert=locate),
+    )
+    source = table.take("source", str, list, convert=partial(_source, folder))
+    if "source" not in table:
+        table.complain("source", "is missing")
+    with table.checking(""):
+        Source([], include=options.get("include"), exclude=options.get("exclude"))
+
+    table.at_most_one("to", "sink")
+    if "to" not in table and "sink" not in table:
+        table.complain("", 'give to = "DEST", or sink = "module:name"')
+    destination = table.take("to", str, convert=locate)
+    built_in, own = _built_in_sink(table, destination, locate), _own_sink(table)
+    needs = dict.fromkeys(_BUILT_IN_KEYS, "to") | {"state": "sink", "sink_options": "sink"}
+    for key, needed in needs.items():
+        if key in table and needed not in table:
+            table.complain(key, f"goes only with the key {needed}")
+
+    decoder = _decoder(table, folder)
+    table.finish()
+    return Job(
+        name, source, built_in if destination else own, decoder, options, destination or options.get("state")
+    )
+
+
+def _given(**values: Any) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def _reader_options(table: Table) -> dict[str, Any]:
+    options = _given(
+        **{key: table.take(key, *kinds) for key, kinds in _READER_KEYS.items()},
+        **{key: table.take(key, int, str, convert=_size) for key in _SIZE_KEYS},
+        transform=table.take("transform", str, convert=import_named),
+        on_error=table.choose("on_error", "skip_file", "skip", "raise"),
+    )
+    for key, value in options.items():
+        with table.checking(key):
+            Options.of({key: value}, BatchOptions)
+    return options
+
+
+def _size(value: int | str) -> int:
+    try:
+        return value if isinstance(value, int) else parse_size(value)
+    except typer.BadParameter as error:
+        raise ValueError(error.message) from None
+
+
+def _location(folder: str, text: str) -> str:
+    if not text or "\0" in text:
+        raise ValueError(f"{text!r} is not a path")
+    if not is_url(text):
+        return os.path.join(folder, os.path.expanduser(text))
+    if not text.startswith("file://"):
+        store_for(text)  # Finds a missing extra or setting, and sends no request.
+    return text
+
+
+def _source(folder: str, value: str | list[Any]) -> list[str]:
+    items = [value] if isinstance(value, str) else value
+    if not items or not all(isinstance(item, str) and item != "-" for item in items):
+        raise ValueError("must be a path, folder, glob or URL, or a list of them")
+    return [_location(glob.escape(folder) if has_magic(item) else folder, item) for item in items]
+
+
+def _built_in_sink(table: Table, destination: str | None, locate: Callable[[str], str]) -> Callable[[], Any]:
+    part_format = table.choose("format", *_SINKS)
+    options = _given(
+        part_size=table.take("part_size", int, str, convert=_size),
+        lock=table.take("lock", str),
+        lease_timeout=table.take("lease_timeout", float),
+        spool_dir=table.take("spool_dir", str, convert=locate),
+    )
+    if (codec := table.take("to_compression", str)) is not None:
+        if part_format == "safetensors":
+            table.complain("to_compression", "safetensors parts are never compressed")
+        else:
+            options["compression"] = None if codec == "none" else codec
+    make = partial(getattr(sr.sinks, _SINKS[part_format]), destination, **options)
+    if destination:
+        with table.checking(""):
+            make()
+    return make
+
+
+def _own_sink(table: Table) -> Callable[[], Any]:
+    named = table.take("sink", str, convert=import_named)
+    options = table.take("sink_options", dict) or {}
+    is_ready = isinstance(named, sr.Sink) or _is_async(named)
+    if named is None:
+        return lambda: None
+    if is_ready and options:
+        table.complain("sink_options", "needs a sink that is a class, or a function that makes one")
+    elif not is_ready and not callable(named):
+        table.complain("sink", "must name a Sink, its class, a function that makes one, or an async function")
+    elif inspect.isabstract(named):
+        table.complain("sink", "the class has no write method")
+    elif not is_ready:
+        with table.checking("sink_options"):
+            inspect.signature(named).bind(**options)
+    kind = named if isinstance(named, type) else type(named)
+    forgets = kind.open is sr.Sink.open if issubclass(kind, sr.Sink) else is_ready
+    if forgets and "state" not in table:
+        table.complain(
+            "state", "is missing: this sink stores no cursor, so each start would repeat everything"
+        )
+    return lambda: named if is_ready else named(**options)
+
+
+def _is_async(named: Any) -> bool:
+    return callable(named) and any(map(inspect.iscoroutinefunction, (named, type(named).__call__)))
+
+
+def _decoder(table: Table, folder: str) -> Any:
+    def named(text: str) -> Any:
+        found = import_named(text)
+        decoder = found() if isinstance(found, type) else found
+        make_decoder(decoder)
+        return decoder
+
+    table.at_most_one("schema", "features", "decoder")
+    choices = (
+        table.take("schema", str, convert=lambda path: sr.load_schema(_location(folder, path))),
+        table.take("features", dict, convert=lambda specs: decoder_from_json({"features": specs})),
+        table.take("decoder", str, convert=named),
+    )
+    return next((choice for choice in choices if choice is not None), None)

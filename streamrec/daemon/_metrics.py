@@ -1,0 +1,76 @@
+"""The pipelines' stats as Prometheus metrics."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+
+import streamrec as sr
+from streamrec._extras import needs_extra
+from streamrec.daemon._pipeline import Pipeline
+
+with needs_extra("daemon", "streamrec serve"):
+    from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+    from prometheus_client.core import (
+        CounterMetricFamily,
+        GaugeMetricFamily,
+        InfoMetricFamily,
+        Metric,
+        SummaryMetricFamily,
+    )
+    from prometheus_client.registry import Collector
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+_Readings = dict[str, tuple[str, Callable[[Pipeline], float | None]]]
+
+_COUNTERS: _Readings = {
+    "records": ("Records read, replays included.", lambda p: p.stats.records),
+    "bytes": ("Uncompressed bytes of those records.", lambda p: p.stats.bytes),
+    "rows_committed": ("Rows that the sink has committed.", lambda p: p.stats.rows_written),
+    "skips": ("Damaged ranges, misfit records and quarantined files.", lambda p: p.stats.skips),
+    "skipped_bytes": ("Bytes of those skips, where known.", lambda p: p.stats.skipped_bytes),
+    "retries": ("Reads from storage that were tried again.", lambda p: p.stats.retries),
+    "sink_retries": ("Replays after a failure of the sink.", lambda p: p.stats.sink_retries),
+    "transient_faults": ("Checksum failures that a reread cleared.", lambda p: p.stats.transient_faults),
+    "pipeline_failures": ("Times that the pipeline has failed.", lambda p: p.failures),
+}
+_GAUGES: _Readings = {
+    "pipeline_up": ("0 from a failure until the pipeline works again.", lambda p: not p.failed),
+    "files": ("Files in the source.", lambda p: p.stats.files),
+    "backlog_files": ("Files known to hold unread data.", lambda p: p.stats.backlog_files),
+    "backlog_bytes": ("Stored bytes known to be unread.", lambda p: p.stats.backlog_bytes),
+    "lag_seconds": ("How long the oldest unread data has been known.", lambda p: p.stats.lag_seconds),
+    "quarantined_files": ("Files given up at damage.", lambda p: len(p.stats.quarantined)),
+    "unfinished_files": ("Files stuck inside a record.", lambda p: len(p.stats.unfinished)),
+    "storage_errors": ("Sources, files and sinks that fail now.", lambda p: len(p.stats.storage_errors)),
+    "last_poll_timestamp_seconds": ("When the source was last polled.", lambda p: p.stats.last_poll_time),
+    "last_commit_timestamp_seconds": ("When the last commit ended.", lambda p: p.stats.last_commit_time),
+}
+
+
+class Metrics(Collector):
+    def __init__(self, pipelines: Sequence[Pipeline]) -> None:
+        self._pipelines = pipelines
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        ProcessCollector(registry=self._registry)
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        build = {"version": sr.__version__, "kernel": sr.kernel_info().kernel}
+        yield InfoMetricFamily("streamrec_build", "The version and kernel in use.", value=build)
+        for kind, readings in ((CounterMetricFamily, _COUNTERS), (GaugeMetricFamily, _GAUGES)):
+            for name, (meaning, read) in readings.items():
+                family = kind(f"streamrec_{name}", meaning, labels=["pipeline"])
+                for pipeline in self._pipelines:
+                    if (value := read(pipeline)) is not None:
+                        family.add_metric([pipeline.name], value)
+                yield family
+        commits = SummaryMetricFamily(
+            "streamrec_commit_seconds", "Commits, and their time.", labels=["pipeline"]
+        )
+        for pipeline in self._pipelines:
+            commits.add_metric([pipeline.name], pipeline.stats.commits, pipeline.stats.commit_seconds)
+        yield commits

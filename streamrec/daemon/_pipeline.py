@@ -1,0 +1,93 @@
+"""A running pipeline: one `ingest`, started again whenever it fails."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+
+import anyio
+
+import streamrec as sr
+from streamrec.daemon._job import Job
+from streamrec.daemon._logs import current_pipeline
+
+_log = logging.getLogger("streamrec")
+
+FIRST_RESTART_SECONDS = 1.0
+LONGEST_RESTART_SECONDS = 60.0
+_PROVEN_SECONDS = 30.0  # Without a commit, a restarted pipeline counts as failed until it has run this long.
+
+
+class Pipeline:
+    """The HTTP threads read `stats`, `failures` and `problem`."""
+
+    def __init__(self, job: Job) -> None:
+        self.name = job.name
+        self.stats = sr.Stats()
+        self.failures = 0
+        self._job = job
+        self._error: str | None = None
+        self._started: float | None = None  # Of the present run.
+        self._commits_before = 0
+
+    @property
+    def failed(self) -> bool:
+        """Whether it has failed, and has not shown since that it works."""
+        started = self._started
+        return self._error is not None and (
+            started is None
+            or (self.stats.commits == self._commits_before and time.monotonic() - started < _PROVEN_SECONDS)
+        )
+
+    @property
+    def problem(self) -> str | None:
+        """Why it is not ready. A quarantined file is no such reason: the rest flows on."""
+        if self.failed:
+            return f"failed: {self._error}"
+        for path, message in self.stats.storage_errors.copy().items():
+            return f"storage fails: {path}: {message}"
+        return "starting" if self.stats.last_poll_time is None else None
+
+    async def run(self, stop: asyncio.Event) -> None:
+        current_pipeline.set(self.name)
+        pause = FIRST_RESTART_SECONDS
+        while not stop.is_set():
+            self._started, self._commits_before = time.monotonic(), self.stats.commits
+            try:
+                await self._ingest(stop)
+            except (Exception, SystemExit, asyncio.CancelledError) as error:
+                # A user's sink may call sys.exit, or let a cancellation of its own escape.
+                await anyio.lowlevel.checkpoint_if_cancelled()
+                if time.monotonic() - self._started > _PROVEN_SECONDS:
+                    pause = FIRST_RESTART_SECONDS
+                self._note_failure(error, None if stop.is_set() else pause)
+            with anyio.move_on_after(pause):
+                await stop.wait()
+            pause = min(2 * pause, LONGEST_RESTART_SECONDS)
+        _log.info("stopped, with %d rows in %d commits", self.stats.rows_written, self.stats.commits)
+
+    async def _ingest(self, stop: asyncio.Event) -> None:
+        job = self._job
+        for gauge in (self.stats.storage_errors, self.stats.unfinished):
+            gauge.clear()
+        _log.info("starting")
+        await sr.ingest(
+            job.source,
+            job.make_sink(),
+            job.decoder,
+            follow=True,
+            stop=stop,
+            stats=self.stats,
+            sink_retries=None,  # Only a job that keeps running can tell a vanished mount from a new folder.
+            **job.options,
+        )
+
+    def _note_failure(self, error: BaseException, pause: float | None) -> None:
+        expected = isinstance(error, sr.Error | OSError)
+        message = str(error) if expected else f"{type(error).__name__}: {error}"
+        trace = None if expected or message == self._error else error
+        self._error, self._started = message, None
+        self.failures += 1
+        plan = "" if pause is None else f"; starting again in {pause:g} s"
+        _log.error("failed: %s%s", message, plan, exc_info=trace)

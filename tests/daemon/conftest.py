@@ -1,0 +1,11 @@
+import pytest
+
+from tests.support.s3 import s3, s3_url
+
+__all__ = ["s3", "s3_url"]
+
+
+@pytest.fixture(autouse=True)
+def _needs_extras():
+    pytest.importorskip("prometheus_client", reason="needs the daemon extra")
+    pytest.importorskip("pyarrow", reason="needs the arrow extra")
