@@ -218,7 +218,9 @@ def gil(report, scale):
             samples += sum(map(int, re.findall(r"Errors: (\d+)", log.read_text())))
         held = max(samples, 1) / _SAMPLES_A_SECOND
         report.save(f"gil: {name}", {**times, "held": held})
-        report.row(name, f"{held / times['wall']:.1%}", f"{held / times['cpu']:.1%}", times["cpu"] / held)
+        report.row(
+            name, f"{held / times['wall']:.1%}", f"{held / times['cpu']:.1%}", f"{times['cpu'] / held:.1f}"
+        )
 
 
 PARTS = {part.__name__: part for part in (memory, latency, streams, imports, workers, gil, _growth.growth)}
