@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet
-KERNEL_SOURCES := $(wildcard $(addprefix streamrec/_kernel/_compiled/*.,pyx pxd c h))
+KERNEL_SOURCES := $(wildcard $(addprefix streamrec/_kernel/_compiled/,*.pyx *.pxd intrinsics/*))
 FUZZ_SECONDS ?= 150
 
 .PHONY: help demo test lint format everything bench bench-all bench-peers soak fuzz sanitize test-arm \
@@ -20,12 +20,16 @@ $(VENV)/.package: $(VENV)/.made pyproject.toml $(KERNEL_SOURCES)
 	$(INSTALL) --editable .
 	touch $@
 
+$(VENV)/.extras: $(VENV)/.package
+	$(INSTALL) 'streamrec[all]'
+	touch $@
+
 $(VENV)/.group-%: $(VENV)/.made pyproject.toml
 	$(INSTALL) --group $*
 	touch $@
 
 .PRECIOUS: $(VENV)/.group-%
-TESTING := $(VENV)/.package $(VENV)/.group-test
+TESTING := $(VENV)/.extras $(VENV)/.group-test
 BENCHING := $(TESTING) $(VENV)/.group-oracle
 EVERYTHING := $(BENCHING) $(VENV)/.group-training $(VENV)/.group-lint $(VENV)/.group-build
 
@@ -66,6 +70,12 @@ fuzz: $(TESTING) $(VENV)/.group-build $(VENV)/.group-fuzz ## Fuzz each parser fo
 	for target in $(basename $(notdir $(filter-out tests/fuzz/_% tests/fuzz/test_%,$(wildcard tests/fuzz/*.py)))); do \
 		$(BIN)/python -m tests.fuzz $$target $(FUZZ_SECONDS) || exit 1; \
 	done
+
+sanitize: $(TESTING) $(VENV)/.group-build ## The kernel's tests under AddressSanitizer and UBSan
+	$(BIN)/python -m tests.kernel.sanitize
+
+test-arm: $(TESTING) ## The kernel's C on aarch64, under QEMU
+	$(BIN)/python -m tests.kernel.aarch64
 
 test-installs: $(VENV)/.group-build ## Install from a wheel, the sdist and git, and with no compiler
 	$(BIN)/python -m tests.installs $(PYTHONS)

@@ -19,7 +19,7 @@ LAYERS = [
     {"records"},
     {"decode"},
     {"pipeline"},
-    {"sinks", "checkpoint", "graph", "ops"},
+    {"sinks", "checkpoint", "graph", "ops", "_adapters"},
     {"cli", "daemon", "torch", "ray", "testing", "__main__", "__init__"},
 ]
 LAYER_OF = {name: level for level, names in enumerate(LAYERS) for name in names}

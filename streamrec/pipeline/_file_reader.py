@@ -117,6 +117,7 @@ class FileReader:
             read_ahead=flow.read_ahead,
             tasks=flow.tasks,
             fresh=fresh,
+            window=flow.window,
         )
 
     async def _reopen(self) -> None:

@@ -125,6 +125,11 @@ class Options:
         options._check_combinations()
         return options
 
+    @property
+    def read_ahead(self) -> int:
+        """The part of `memory_limit` that storage may fetch ahead. A shuffle needs more for its windows."""
+        return self.memory_limit // (4 if self.shuffle else 2)
+
     def _check_combinations(self) -> None:
         if self.follow and self.shuffle:
             raise ValueError("shuffle=True needs a fixed list of files, so it cannot go with follow=True")

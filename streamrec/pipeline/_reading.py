@@ -18,14 +18,12 @@ from streamrec.pipeline._stats import Stats
 from streamrec.pipeline._steps import Step
 from streamrec.pipeline._workers import Workers
 from streamrec.storage._entry import Entry
+from streamrec.storage._input import Window
 from streamrec.storage._retry import Policy
 from streamrec.storage._source import Source
 
 if TYPE_CHECKING:
     from streamrec.decode._decoder import Decoder
-
-# Of `memory_limit`, the share that storage may fetch ahead. The stream's budget is the rest.
-READ_AHEAD_SHARE = 0.25
 
 
 class Flow:
@@ -51,6 +49,8 @@ class Flow:
         self.replayable = True
         self.files_at_once = options.max_open_files
         self.in_order = options.ordered or options.limit is not None
+        one_by_one = self.in_order and not (options.shuffle or options.follow)
+        self.window = Window(options.read_ahead) if one_by_one else None
         resume = options.resume
         self.to_skip = max(0, options.skip - (resume._passed + resume.records if resume else 0))
 
@@ -60,8 +60,7 @@ class Flow:
     @property
     def read_ahead(self) -> int:
         """The bytes that one open file may fetch ahead."""
-        share = int(self.options.memory_limit * READ_AHEAD_SHARE) // self.files_at_once
-        return max(share, self.options.buffer_size)
+        return max(self.options.read_ahead // self.files_at_once, self.options.buffer_size)
 
     def track(self, *, ordered: bool, lanes: int | None = None, depth: int = 0) -> Track:
         options = self.options

@@ -18,7 +18,7 @@ from streamrec.pipeline._cursor import Cursor
 from streamrec.pipeline._file_reader import too_many_bytes
 from streamrec.pipeline._listing import ListingReading
 from streamrec.pipeline._options import Options
-from streamrec.pipeline._reading import READ_AHEAD_SHARE, Flow, Reading
+from streamrec.pipeline._reading import Flow, Reading
 from streamrec.pipeline._stats import Stats
 from streamrec.pipeline._steps import FRAMING, Mark, Rows, Step
 from streamrec.pipeline._stream import Stream
@@ -102,7 +102,7 @@ class SourceStream(Stream[_T]):
     def __init__(
         self, source: Source, options: Options, decoder: Decoder | None = None, *, ledger: bool = False
     ) -> None:
-        super().__init__(int(options.memory_limit * (1 - READ_AHEAD_SHARE)), 2 * options.workers + 1)
+        super().__init__(options.memory_limit - options.read_ahead, 2 * options.workers + 1)
         self._options = options
         self._runs_user_code = bool(options.transform or (decoder and decoder.runs_user_code))
         workers = Workers(options.workers, runs_user_code=self._runs_user_code)
