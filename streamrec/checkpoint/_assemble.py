@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -37,16 +38,20 @@ def place_in(result: Array, piece: Piece, rows: range | None) -> Array:
     return result[first : first + len(wanted), *(slice(*span) for span in piece.box[1:])]
 
 
-def load_whole_pieces(
-    tensor: StoredTensor, rows: range | None, check_all: bool, decode: Callable[[Piece], Array]
+def load_by_piece(
+    tensor: StoredTensor, rows: range | None, check_all: bool, decode: Callable[[Piece, range], Array]
 ) -> Load:
-    """For pieces that can only be decoded whole. The result is allocated once they have proved its size."""
+    """For elements that vary in size. The result is allocated once the pieces have proved its size.
+
+    `decode` gives a range of a piece's elements, as a flat array.
+    """
     decoded: dict[Piece, Array] = {}
 
     def step(piece: Piece) -> None:
-        values = decode(piece).reshape(box_shape(piece.box) or 1)
-        wanted = wanted_rows(piece, rows)
-        decoded[piece] = values if len(wanted) == len(values) else values[wanted.start : wanted.stop].copy()
+        wanted, row_shape = wanted_rows(piece, rows), box_shape(piece.box)[1:]
+        width = math.prod(row_shape)
+        values = decode(piece, range(wanted.start * width, wanted.stop * width))
+        decoded[piece] = values.reshape(len(wanted), *row_shape)
 
     def finish() -> Array:
         shape = result_shape(tensor, rows)

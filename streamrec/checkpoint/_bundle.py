@@ -6,20 +6,20 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Iterator
-from typing import Literal
 
 import numpy as np
 
 from streamrec import _kernel, _proto
 from streamrec._errors import CorruptError, TruncatedError
-from streamrec.checkpoint._assemble import load_whole_pieces, needed_pieces
+from streamrec.checkpoint._assemble import load_by_piece, needed_pieces
 from streamrec.checkpoint._catalog import Catalog, Load, Piece, StoredTensor, check_version, naming, parse
-from streamrec.checkpoint._files import Shards
+from streamrec.checkpoint._files import Shards, read_exactly
 from streamrec.checkpoint._numbers import NumberLoader, check_crc
 from streamrec.checkpoint._slices import Box, box_of, box_shape, check_cover, show_box, slice_key, whole
+from streamrec.checkpoint._strings import ByteOrder, read_strings
 from streamrec.decode._dtypes import type_of_number
-from streamrec.decode._tensor_proto import Array, read_shape, require_values, split_strings
-from streamrec.decode._varint import read_varint, read_varints
+from streamrec.decode._tensor_proto import Array, read_shape, require_values
+from streamrec.decode._varint import read_varint
 from streamrec.storage import _blocking
 
 _STRING_OVERHEAD = 80  # A bytes object, its length as an int, and the pointers to both.
@@ -34,7 +34,7 @@ class Bundle(Catalog):
         check_version(described.version, path)
         if described.endianness not in (described.LITTLE, described.BIG):
             raise CorruptError(f"the header names unknown byte order {described.endianness}", path=path)
-        self._order: Literal["big", "little"] = "big" if described.endianness == described.BIG else "little"
+        self._order: ByteOrder = "big" if described.endianness == described.BIG else "little"
         self._shard_count = count = described.num_shards
         self._shards = Shards(
             lambda shard: _blocking.with_suffix(prefix, f".data-{shard:05d}-of-{count:05d}")
@@ -74,7 +74,7 @@ class Bundle(Catalog):
 
     def memory_needed(self, tensor: StoredTensor) -> int:
         if tensor.kind.is_string:
-            return 2 * self.data_size(tensor) + _STRING_OVERHEAD * math.prod(tensor.shape)
+            return self.data_size(tensor) + _STRING_OVERHEAD * math.prod(tensor.shape)
         return tensor.array_size
 
     def checksums(self, tensor: StoredTensor) -> object:
@@ -85,8 +85,8 @@ class Bundle(Catalog):
             require_values(tensor.kind)
         self._check(tensor, needed_pieces(tensor, rows, check_all))
         if tensor.kind.is_string:
-            return load_whole_pieces(
-                tensor, rows, check_all, functools.partial(self._read_strings, tensor.name)
+            return load_by_piece(
+                tensor, rows, check_all, functools.partial(self._read_strings, tensor.name, check_all)
             )
         return NumberLoader(self._shards, tensor, rows).plan(
             check_all=check_all, big_endian=self._order == "big"
@@ -134,33 +134,16 @@ class Bundle(Catalog):
                 f"{tensor.kind.name} of shape {list(shape)} takes {needed} bytes, not {piece.size}"
             )
 
-    def _read(self, piece: Piece) -> bytes:
-        with self._shards.open(piece.shard) as file:
-            if len(data := file.read_at(piece.offset, piece.size)) < piece.size:
-                raise TruncatedError("the file ended while it was being read")
-        return data
-
-    def _read_strings(self, name: str, piece: Piece) -> Array:
-        """The layout is each length as a varint, the CRC of the lengths, then each string."""
-        with naming(name, self._shards.path(piece.shard), piece.offset):
-            data = self._read(piece)
-            try:
-                lengths, start = read_varints(data, math.prod(box_shape(piece.box)))
-            except ValueError:
-                raise CorruptError("the lengths of its strings are malformed") from None
-            if (needed := start + 4 + sum(lengths)) != len(data):
-                raise CorruptError(
-                    f"the lengths of its strings add up to {needed} bytes, but its size is {len(data)}"
-                )
-            crc = _kernel.crc32c(checksummed_lengths(lengths, self._order))
-            check_crc(crc, int.from_bytes(data[start : start + 4], self._order))
-            check_crc(_kernel.crc32c(memoryview(data)[start:], crc), piece.crc)
-            return split_strings(data, start + 4, lengths)
+    def _read_strings(self, name: str, check_all: bool, piece: Piece, wanted: range) -> Array:
+        path = self._shards.path(piece.shard)
+        with naming(name, path, piece.offset), self._shards.open(piece.shard) as file:
+            return read_strings(file, piece, wanted, self._order, check_all)
 
     def _check_variants(self, name: str, piece: Piece) -> None:
         """Each element is a varint length, a message, and the CRC so far."""
-        with naming(name, self._shards.path(piece.shard), piece.offset):
-            data, crc, position = self._read(piece), 0, 0
+        path = self._shards.path(piece.shard)
+        with naming(name, path, piece.offset), self._shards.open(piece.shard) as file:
+            data, crc, position = read_exactly(file, piece.offset, piece.size), 0, 0
             for _ in range(math.prod(box_shape(piece.box))):
                 try:
                     length, start = read_varint(data, position)
@@ -171,13 +154,6 @@ class Bundle(Catalog):
                 crc = _kernel.crc32c(length.to_bytes(8, self._order), crc)
                 crc = _kernel.crc32c(memoryview(data)[start:position], crc)
             check_crc(crc, piece.crc)
-
-
-def checksummed_lengths(lengths: list[int], order: Literal["big", "little"]) -> bytes:
-    """String lengths as the CRC takes them: 32 bits, as in the old layout, or 64 for one that needs it."""
-    if max(lengths, default=0) < 1 << 32:
-        return np.array(lengths, ">u4" if order == "big" else "<u4").tobytes()
-    return b"".join(length.to_bytes(4 if length < 1 << 32 else 8, order) for length in lengths)
 
 
 def _piece(entry: _proto.BundleEntryProto, box: Box) -> Piece:

@@ -2,12 +2,26 @@
 
 from __future__ import annotations
 
+import io
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
+from streamrec._errors import TruncatedError
 from streamrec.storage import _blocking
 from streamrec.storage._blocking import RandomFile
+
+
+def read_exactly(file: RandomFile, offset: int, size: int) -> bytes:
+    """Bytes that the file is known to have. They are read in place: `read_at` would hold them twice."""
+    buffer = io.BytesIO(bytes(size))
+    read_into(file, offset, buffer.getbuffer())
+    return buffer.getvalue()
+
+
+def read_into(file: RandomFile, offset: int, view: memoryview) -> None:
+    if file.readinto_at(offset, view) < len(view):
+        raise TruncatedError("the file ended while it was being read", path=file.path, offset=offset)
 
 
 class Shards:

@@ -39,6 +39,7 @@ def open_checkpoint(path: Location) -> Catalog:
             if len(tables) > 1:
                 raise _several(location, tables)
             return Bundle(file.path, _without(_COMPANION, tables[0]), header, items)
+        del items  # It holds the first block, which in V1 may have a large tensor in it.
     return SliceFiles(tables)
 
 

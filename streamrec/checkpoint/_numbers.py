@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from streamrec import _kernel
-from streamrec._errors import CorruptError, TruncatedError
+from streamrec._errors import CorruptError
 from streamrec.checkpoint import _crc
 from streamrec.checkpoint._assemble import place_in, result_shape, wanted_rows
 from streamrec.checkpoint._catalog import Load, Piece, StoredTensor, naming
-from streamrec.checkpoint._files import Shards
+from streamrec.checkpoint._files import Shards, read_into
 from streamrec.checkpoint._slices import box_shape
 from streamrec.decode._tensor_proto import Array, from_stored
 from streamrec.storage import _blocking
@@ -68,8 +68,7 @@ class NumberLoader:
         with naming(self._tensor.name, path, piece.offset), self._shards.open(piece.shard) as file:
             for done in range(0, len(into), step):
                 part = into[done : done + step]
-                if file.readinto_at(piece.offset + start + done, part.data) < len(part):
-                    raise TruncatedError("the file ended while it was being read")
+                read_into(file, piece.offset + start + done, part.data)
                 crc = _kernel.crc32c(part, crc)
         if piece in self._sums:
             self._sums[piece][start] = len(into), crc

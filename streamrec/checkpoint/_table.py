@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from streamrec import _kernel
 from streamrec._errors import CorruptError, LimitError, TruncatedError
+from streamrec.checkpoint._files import read_exactly
 from streamrec.decode._varint import read_varint, read_varints
 from streamrec.storage._blocking import RandomFile
 
@@ -54,7 +55,7 @@ class Table:
             index = Handle(*read_varints(file.read_at(footer_start, _FOOTER_SIZE), 4)[0][2:])
             for separator, value in read_block(file, index):
                 self._separators.append(separator)
-                self.blocks.append(Handle(*read_varints(value, 2)[0]))
+                self.blocks.append(Handle(*read_varints(bytes(value), 2)[0]))
         except ValueError:
             raise CorruptError("a table handle is malformed", path=file.path, offset=footer_start) from None
         end = 0
@@ -73,7 +74,7 @@ class Table:
                         "the table's keys are out of order", path=file.path, offset=block.offset
                     )
                 previous = key
-                yield key, value
+                yield key, bytes(value)
 
     def block_of(self, key: bytes) -> Handle | None:
         """The only block that can hold the key."""
@@ -93,11 +94,12 @@ def stored_checksum(file: RandomFile, block: Handle) -> bytes:
     return file.read_at(block.offset + block.size, _TRAILER_SIZE)
 
 
-def read_block(file: RandomFile, block: Handle) -> Iterator[tuple[bytes, bytes]]:
+def read_block(file: RandomFile, block: Handle) -> Iterator[tuple[bytes, memoryview]]:
     """The entries of a block, once its CRC is checked."""
-    data = _contents(file, block)
-    end = len(data) - 4 - 4 * int.from_bytes(data[-4:], "little")
-    key, position, key_budget = b"", 0, MAX_KEY_GROWTH * len(data)
+    data, size = _contents(file, block)
+    view = memoryview(data)[:size]
+    end = size - 4 - 4 * int.from_bytes(view[-4:], "little")
+    key, position, key_budget = b"", 0, MAX_KEY_GROWTH * size
     while position < end:
         try:
             (shared, unshared, value_size), start = read_varints(data, 3, position)
@@ -111,30 +113,32 @@ def read_block(file: RandomFile, block: Handle) -> Iterator[tuple[bytes, bytes]]
         if (key_budget := key_budget - len(key)) < 0:
             reason = f"a table block's keys are past the limit of {MAX_KEY_GROWTH} times its size"
             raise LimitError(reason, limit=MAX_KEY_GROWTH, path=file.path, offset=block.offset)
-        yield key, data[start + unshared : position]
+        yield key, view[start + unshared : position]
     if position != end:
         raise CorruptError("a table block is malformed", path=file.path, offset=block.offset)
 
 
-def _contents(file: RandomFile, block: Handle) -> bytes:
+def _contents(file: RandomFile, block: Handle) -> tuple[bytes, int]:
+    """Bytes that start with the block, and its size. Cutting off the trailer would copy a whole V1 tensor."""
     _check_size(block.size, file, block)
     stored_size = block.size + _TRAILER_SIZE
-    if (
-        block.offset + stored_size > file.size
-        or len(data := file.read_at(block.offset, stored_size)) < stored_size
-    ):
+    if block.offset + stored_size > file.size:
         reason = f"a table block of {block.size} bytes runs past the end of the file"
         raise TruncatedError(reason, path=file.path, offset=block.offset)
+    data = read_exactly(file, block.offset, stored_size)
     if _kernel.masked_crc32c(memoryview(data)[:-4]) != int.from_bytes(data[-4:], "little"):
         raise CorruptError("a table block fails its checksum", path=file.path, offset=block.offset)
     if (kind := data[block.size]) not in (_RAW, _SNAPPY):
         raise CorruptError(
             f"a table block has unknown compression {kind}", path=file.path, offset=block.offset
         )
-    return data[: block.size] if kind == _RAW else _unsnappy(data[: block.size], file, block)
+    if kind == _RAW:
+        return data, block.size
+    data = _unsnappy(memoryview(data)[: block.size], file, block)
+    return data, len(data)
 
 
-def _unsnappy(data: bytes, file: RandomFile, block: Handle) -> bytes:
+def _unsnappy(data: memoryview, file: RandomFile, block: Handle) -> bytes:
     import cramjam
 
     try:

@@ -5,15 +5,18 @@ from __future__ import annotations
 import functools
 import math
 
+import numpy as np
+
 from streamrec import _proto
 from streamrec._errors import CorruptError
-from streamrec.checkpoint._assemble import load_whole_pieces
+from streamrec.checkpoint._assemble import load_by_piece
 from streamrec.checkpoint._catalog import Catalog, Load, Piece, StoredTensor, check_version, naming, parse
 from streamrec.checkpoint._files import Shards
 from streamrec.checkpoint._slices import box_of, box_shape, check_cover, show_box, slice_key
 from streamrec.checkpoint._table import Handle, Table, header_of, read_block, stored_checksum
+from streamrec.checkpoint._v1_values import value_parts
 from streamrec.decode._dtypes import type_of_number
-from streamrec.decode._tensor_proto import Array, listed_values, read_shape, require_values
+from streamrec.decode._tensor_proto import Array, read_shape, require_values
 from streamrec.storage import _blocking
 
 _KEPT_VALUE_SIZE = 1 << 18  # Smaller tensors share a block, so those of the latest block are kept.
@@ -25,7 +28,7 @@ class SliceFiles(Catalog):
     def __init__(self, locations: list[str]) -> None:
         super().__init__(_blocking.display(locations[0]))
         self._shards = Shards(locations.__getitem__)
-        self._latest: tuple[tuple[int, int], dict[bytes, bytes]] = ((-1, 0), {})
+        self._latest: tuple[tuple[int, int], dict[bytes, memoryview]] = ((-1, 0), {})
         for shard in range(len(locations)):
             with self._shards.open(shard) as file:
                 table = Table(file)
@@ -54,7 +57,8 @@ class SliceFiles(Catalog):
         return None if tensor.kind.dtype == object else tensor.array_size
 
     def memory_needed(self, tensor: StoredTensor) -> int:
-        return 2 * tensor.array_size + 3 * sum(piece.size for piece in tensor.pieces)
+        stored, copies = sum(piece.size for piece in tensor.pieces), min(2, len(tensor.pieces))
+        return tensor.array_size * copies + stored * (2 if tensor.kind.is_string else 1)
 
     def checksums(self, tensor: StoredTensor) -> object:
         found = []
@@ -67,24 +71,36 @@ class SliceFiles(Catalog):
         with naming(tensor.name, self.path):
             require_values(tensor.kind)
             check_cover(tensor.shape, [piece.box for piece in tensor.pieces])
-        return load_whole_pieces(tensor, rows, check_all, functools.partial(self._read, tensor))
+        return load_by_piece(tensor, rows, check_all, functools.partial(self._read, tensor))
 
-    def _read(self, tensor: StoredTensor, piece: Piece) -> Array:
+    def _read(self, tensor: StoredTensor, piece: Piece, wanted: range) -> Array:
         with naming(tensor.name, self._shards.path(piece.shard), piece.offset):
-            if (value := self._stored(piece)) is None:
+            if (entry := self._stored(piece)) is None:
                 raise CorruptError(f"no slice holds {show_box(piece.box)}")
-            values = listed_values(parse(_proto.SavedTensorSlices, value, "its data").data.data, tensor.kind)
-            if len(values) != math.prod(shape := box_shape(piece.box)):
+            shape, found = box_shape(piece.box), 0
+            if math.prod(shape) > len(entry):  # A value takes a byte or more, so they are only counted.
+                wanted = range(0)
+            values = np.empty(len(wanted), tensor.kind.dtype)
+            for part in value_parts(entry, tensor.kind):
+                kept = part[max(0, wanted.start - found) : max(0, wanted.stop - found)]
+                start = max(0, found - wanted.start)
+                values[start : start + len(kept)] = kept
+                found += len(part)
+            if found != math.prod(shape):
                 raise CorruptError(
-                    f"shape {list(shape)} has {math.prod(shape)} elements, but {len(values)} are stored"
+                    f"shape {list(shape)} has {math.prod(shape)} elements, but {found} are stored"
                 )
             return values
 
-    def _stored(self, piece: Piece) -> bytes | None:
+    def _stored(self, piece: Piece) -> memoryview | None:
         place, entries = self._latest
         if place != (piece.shard, piece.offset) or piece.key not in entries:
             with self._shards.open(piece.shard) as file:
                 entries = dict(read_block(file, Handle(piece.offset, piece.size)))
-            small = {key: value for key, value in entries.items() if len(value) <= _KEPT_VALUE_SIZE}
+            small = {
+                key: memoryview(bytes(value))
+                for key, value in entries.items()
+                if len(value) <= _KEPT_VALUE_SIZE
+            }
             self._latest = (piece.shard, piece.offset), small
         return entries.get(piece.key)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 
-def read_varint(data: bytes, position: int) -> tuple[int, int]:
+def read_varint(data: bytes | memoryview, position: int) -> tuple[int, int]:
     """Give the value at `position` and the position after it. A cut or endless one raises ValueError."""
     value = 0
     for count, byte in enumerate(data[position : position + 10]):

@@ -9,8 +9,8 @@ import pytest
 import streamrec as sr
 from streamrec import _proto
 from streamrec.checkpoint import CheckpointReader, TensorNotFoundError, read_tensors
-from streamrec.checkpoint._bundle import checksummed_lengths
 from streamrec.checkpoint._slices import check_cover
+from streamrec.checkpoint._strings import checksummed_lengths
 from streamrec.decode._varint import write_varint
 from tests.support.checkpoints import data_file, table, table_of_blocks, write_bundle, write_v1
 from tests.support.frames import flip
@@ -98,7 +98,7 @@ def resized(entry, rows, size):
         (lambda e: resized(e[b"w"], 2**50, 48), r"'w': float32 of shape \[\d+, 2\] takes \d+ bytes, not 48"),
         (lambda e: resized(e[b"w"], 2**50, 2**53), r"00001: offset 0: tensor 'w': .* the file has only 58"),
         (lambda e: resized(e[b"s"], 2**50, 10), "'s': string of shape .* takes at least"),
-        (lambda e: resized(e[b"s"], 2, 10), "'s': the lengths of its strings add up"),
+        (lambda e: resized(e[b"s"], 2, 10), "'s': the lengths of its strings do not add up"),
         (lambda e: resized(e[b"w"], -1, 48), "'w': shape .* negative"),
         (lambda e: setattr(e[b"w"], "offset", -4), "'w': its offset or size is negative"),
         (lambda e: setattr(e[b"w"], "shard_id", 3), "'w': it is in shard 3"),
