@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import errno
+import logging
 import os
 import re
 
 from streamrec import _proto
-from streamrec._errors import CorruptError
+from streamrec._errors import CorruptError, printable
 from streamrec._proto._parse import first_field, parse_text
 from streamrec.checkpoint._bundle import Bundle
 from streamrec.checkpoint._catalog import Catalog
@@ -18,7 +19,10 @@ from streamrec.storage._urls import Location, is_http, split_query
 
 MAX_STATE_SIZE = 16 << 20
 
+_logger = logging.getLogger("streamrec")
+
 _COMPANION = re.compile(r"\.(index|meta|data-[\d?]{5,}-of-[\d?]{5,})$")
+_BARE_DATA = re.compile(r"\.data$")  # How people shorten the name of a data file.
 _V1_SHARD = re.compile(r"-(?:\d{5}|\?{5})-of-(\d{5}|\?{5})$")
 _SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 _V1_HEADER_START = b"\x0a"  # Field 1 as a message. In V2 it is a number.
@@ -57,11 +61,25 @@ def _locate(location: str) -> list[str]:
             return found
         if is_file and not _is_table(location):
             raise _not_found("this file's checkpoint has no index", _blocking.with_suffix(prefix, ".index"))
+    bare = location if is_file else _without(_BARE_DATA, location)
+    if bare != location and _is_file(index := _blocking.with_suffix(bare, ".index")):
+        return [index]
     if is_file and _is_state_file(location):
         return _named_by_state(location)
     if found := _of_prefix(location) or _of_pattern(location):
         return found
-    raise _not_found("no checkpoint has this prefix or file", location)
+    nearby = _nearby(_blocking.parent(location))
+    raise _not_found(f"no checkpoint has this prefix or file{nearby}", location)
+
+
+def _nearby(folder: str) -> str:
+    """The end of a message, since a prefix often lacks its step, or names one that was deleted."""
+    names = [name.removesuffix(".index") for name in _names_in(folder) if name.endswith(".index")]
+    return f"; its directory has {_some_of(names)}" if names else ""
+
+
+def _names_in(folder: str) -> list[str]:
+    return _blocking.list_dir(folder) if not is_http(folder) and _blocking.is_dir(folder) else []
 
 
 def _of_prefix(prefix: str) -> list[str]:
@@ -83,10 +101,7 @@ def _of_prefix(prefix: str) -> list[str]:
 
 def _shard_counts(stem: str) -> set[str]:
     """The counts in the names of the V1 shards that start with `stem`."""
-    if is_http(stem):  # Which cannot be listed.
-        return set()
-    folder = _blocking.parent(stem)
-    names = _blocking.list_dir(folder) if _blocking.is_dir(folder) else []
+    names = _names_in(_blocking.parent(stem))
     found = (_V1_SHARD.search(name) for name in names if _V1_SHARD.sub("", name) == _name(stem))
     return {suffix[1] for suffix in found if suffix and suffix[1].isdigit()}
 
@@ -137,13 +152,22 @@ def _named_by_state(location: str) -> list[str]:
         raise CorruptError("the state file has no usable model_checkpoint_path", path=path)
     # A directory that was moved or copied still names its old place, so look beside the state file too.
     # The file alone never sends us to another kind of storage.
-    candidates = [_blocking.join(folder, re.split(r"[/\\]", named)[-1])]
-    if not _blocking.is_url(named) and not (_blocking.is_url(folder) and named.startswith(("/", ".."))):
-        candidates.insert(0, _blocking.join(folder, named))
-    for candidate in candidates:
-        if found := _of_prefix(candidate):
-            return found
-    raise _not_found(f"it names the checkpoint {_blocking.display(named)!r}, which is not there", location)
+    beside = _blocking.join(folder, re.split(r"[/\\]", named)[-1])
+    stays = not _blocking.is_url(named) and not (_blocking.is_url(folder) and named.startswith(("/", "..")))
+    if stays and (found := _of_prefix(_blocking.join(folder, named))):
+        if not _blocking.is_url(folder) and _is_copied(found[0], folder):
+            notice = f"{path} leads to {found[0]}, not to the copy beside it; to read the copy, name {beside}"
+            _logger.warning("%s", printable(notice))
+        return found
+    if found := _of_prefix(beside):
+        return found
+    reason = f"it names the checkpoint {_blocking.display(named)!r}, which is not there{_nearby(folder)}"
+    raise _not_found(reason, location)
+
+
+def _is_copied(table: str, folder: str) -> bool:
+    copy = os.path.join(folder, os.path.basename(table))
+    return os.path.isfile(copy) and os.path.isfile(table) and not os.path.samefile(table, copy)
 
 
 def _is_state_file(location: str) -> bool:
@@ -177,7 +201,11 @@ def _not_found(reason: str, location: str) -> FileNotFoundError:
 
 
 def _several(location: str, prefixes: list[str]) -> ValueError:
-    names = ", ".join(map(_name, prefixes[:8])) + (", ..." if len(prefixes) > 8 else "")
+    names = _some_of(list(map(_name, prefixes)))
     return ValueError(
         f"{_blocking.display(location)} stands for {len(prefixes)} checkpoints; name one of {names}"
     )
+
+
+def _some_of(names: list[str]) -> str:
+    return ", ".join(names[:8]) + (", ..." if len(names) > 8 else "")

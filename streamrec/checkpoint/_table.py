@@ -19,6 +19,7 @@ from streamrec import _kernel
 from streamrec._errors import CorruptError, LimitError, TruncatedError
 from streamrec.checkpoint._files import read_exactly
 from streamrec.decode._varint import read_varint, read_varints
+from streamrec.decode._whole_file import other_format
 from streamrec.storage._blocking import RandomFile
 
 MAX_BLOCK_SIZE = 1 << 31  # A block holds whole messages, and protobuf's stop here.
@@ -45,9 +46,9 @@ class Table:
 
     def __init__(self, file: RandomFile) -> None:
         if not is_table(file):
-            raise CorruptError(
-                "not a checkpoint, or one that is cut short: no table ends here", path=file.path
-            )
+            other = other_format(file.read_at(0, _FOOTER_SIZE))
+            reason = f" but {other}" if other else ", or one that is cut short: no table ends here"
+            raise CorruptError(f"not a checkpoint{reason}", path=file.path)
         self._separators: list[bytes] = []
         self.blocks: list[Handle] = []
         footer_start = file.size - _FOOTER_SIZE

@@ -1,10 +1,21 @@
-"""Reading a file that is one message, within a limit that the caller can raise."""
+"""Reading a model file whole, within a limit that the caller can raise, and naming one of another kind."""
 
 from __future__ import annotations
 
 from streamrec._errors import LimitError
 from streamrec.storage import _blocking
 from streamrec.storage._urls import Location
+
+_OTHER_FORMATS = {
+    b"version https://git-lfs": "a Git LFS pointer; `git lfs pull` fetches the real file",
+    b"\x89HDF": "an HDF5 file, as Keras writes",
+    b"PK\x03\x04": "a zip archive, as Keras and PyTorch write",
+}
+
+
+def other_format(head: bytes) -> str | None:
+    """What a file is, if it is one that people often take for a checkpoint or a graph."""
+    return next((name for start, name in _OTHER_FORMATS.items() if head.startswith(start)), None)
 
 
 def read_whole(location: Location, max_file_size: int) -> bytes:

@@ -12,7 +12,7 @@ from typing import IO, Any
 from streamrec import _proto
 from streamrec._errors import CorruptError, DecodeError, TruncatedError
 from streamrec._proto._parse import has_unknown_fields, parse_binary, parse_text, text_class
-from streamrec.decode._whole_file import read_whole, too_large
+from streamrec.decode._whole_file import other_format, read_whole, too_large
 from streamrec.storage import _blocking
 from streamrec.storage._urls import Location
 
@@ -46,6 +46,10 @@ def parse_message(data: bytes, path: str, max_file_size: int) -> Any:
         data = _inflate(data, path, max_file_size)
     if len(data) > max_file_size:
         raise too_large(path, max_file_size)
+    if other := other_format(data):
+        raise CorruptError(f"not a graph but {other}", path=path)
+    if data.startswith(b"{"):
+        raise CorruptError("a graph is read from binary or from protobuf's text format, not JSON", path=path)
     classes = [_proto.GraphDef, _proto.MetaGraphDef, _proto.SavedModel]
     if message_class := text_class(data, classes):
         if not (message := parse_text(data, message_class, path)).ListFields():

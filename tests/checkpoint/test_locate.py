@@ -17,7 +17,9 @@ def mark_of(path):
 
 
 @pytest.mark.parametrize("stem", ["model.ckpt-7", "g[1] *é", "part-00000-of-00002", "a.index", "checkpoint"])
-@pytest.mark.parametrize("suffix", ["", ".index", ".meta", ".data-00000-of-00001", ".data-?????-of-?????"])
+@pytest.mark.parametrize(
+    "suffix", ["", ".index", ".meta", ".data", ".data-00000-of-00001", ".data-?????-of-?????"]
+)
 def test_each_file_of_a_checkpoint_gives_its_prefix(tmp_path, stem, suffix):
     write_bundle(tmp_path / stem, marked(7))
     write_bundle(tmp_path / "other", marked(0))
@@ -109,6 +111,29 @@ def test_what_is_not_one_checkpoint(tmp_path):
     (tmp_path / "weights.h5").write_bytes(b"\x89HDF" * 50)
     with pytest.raises(sr.CorruptError, match=r"weights\.h5: not a checkpoint"):
         mark_of(tmp_path / "weights.h5")
+
+
+def test_a_wrong_prefix_or_kind_of_file_is_explained(tmp_path):
+    write_bundle(tmp_path / "m.ckpt-7", marked(0))
+    (tmp_path / "checkpoint").write_text('model_checkpoint_path: "m.ckpt-9"')
+    for path in tmp_path / "m.ckpt", tmp_path:
+        with pytest.raises(FileNotFoundError, match=r"its directory has m\.ckpt-7"):
+            mark_of(path)
+    (tmp_path / "m.ckpt-7.index").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(sr.CorruptError, match="not a checkpoint but a Git LFS pointer"):
+        mark_of(tmp_path / "m.ckpt-7")
+
+
+def test_a_copied_directory_says_that_its_original_is_read(tmp_path, caplog):
+    prefix = write_bundle(tmp_path / "run" / "m", marked(1))
+    (tmp_path / "run" / "checkpoint").write_text(f'model_checkpoint_path: "{prefix}"')
+    (tmp_path / "link").symlink_to("run")
+    assert mark_of(tmp_path / "run") == mark_of(tmp_path / "link") == 1
+    assert not caplog.text
+    shutil.copytree(tmp_path / "run", tmp_path / "backup")
+    write_bundle(tmp_path / "backup" / "m", marked(2))
+    assert mark_of(tmp_path / "backup") == 1
+    assert f"to read the copy, name {tmp_path}/backup/m" in caplog.text
 
 
 def test_a_relative_path_outlives_a_change_of_directory(tmp_path, monkeypatch):

@@ -124,8 +124,11 @@ def test_text_may_spell_out_an_any():
         (sr.array_to_tensor(np.ones(3)).SerializeToString(), sr.CorruptError, "not a GraphDef"),
         (gzip.compress(TEXT.encode())[:-3], sr.TruncatedError, "gzip"),
         (gzip.compress(TEXT.encode())[:-8] + bytes(8), sr.CorruptError, "gzip"),
+        (b"version https://git-lfs.github.com/spec/v1\n", sr.CorruptError, "Git LFS pointer"),
+        (b"\x89HDF\r\n\x1a\n", sr.CorruptError, "HDF5"),
+        (graph.to_json(GRAPH).encode(), sr.CorruptError, "not JSON"),
     ],
-    ids=range(12),
+    ids=range(15),
 )
 def test_bad_input_names_file_and_cause(tmp_path, data, error, reason):
     (tmp_path / "bad").write_bytes(data)
