@@ -73,6 +73,8 @@ def export_safetensors(
         raise ValueError(f"max_shard_size must be at least 1, not {max_shard_size}")
     catalog = open_checkpoint(path)
     chosen = catalog.select(include, exclude)
+    if catalog.tensors and not chosen:
+        raise ValueError("the patterns leave no tensor to export")
     tensors = [tensor for tensor in chosen if _code(tensor)]
     skipped = {each.name: f"safetensors has no {each.kind.name} type" for each in chosen if not _code(each)}
     names = _new_names(tensors, rename)
@@ -166,8 +168,8 @@ def _header(shard: list[StoredTensor], names: dict[str, str]) -> bytes:
 
 def _targets(dest: str, count: int) -> tuple[Destination, list[str]]:
     """The folder and the names to write, if that harms nothing that is there."""
-    if not dest:
-        raise ValueError("the destination is an empty string")
+    if dest in ("", "-"):
+        raise ValueError(f"the destination has to be a file, a directory or a URL, not {dest!r}")
     if dest.endswith("/") or _blocking.is_dir(dest):
         dest = _blocking.join(dest, f"model{_SUFFIX}")
     parent, name = _blocking.parent(dest) or ".", os.path.basename(dest)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import re
+import signal
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
@@ -175,7 +177,13 @@ def export(
     from streamrec.checkpoint import export_safetensors
 
     stats = Stats()
-    with progress_bar("export", lambda: (stats.bytes, stats.stored_bytes, counted(stats.records, "tensor"))):
+    with (
+        progress_bar("export", lambda: (stats.bytes, stats.stored_bytes, counted(stats.records, "tensor"))),
+        contextlib.ExitStack() as undo,
+    ):
+        # Ending through an exception removes the drafts, which are hidden and may be huge.
+        previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+        undo.callback(signal.signal, signal.SIGTERM, previous)
         report = export_safetensors(
             path,
             to,

@@ -80,6 +80,10 @@ def test_refusals(prefix, tmp_path):
         export_safetensors(prefix, tmp_path / "o.safetensors", rename=lambda name: "x")
     with pytest.raises(ValueError, match="metadata"):
         export_safetensors(prefix, tmp_path / "o.safetensors", rename=lambda name: "__metadata__")
+    with pytest.raises(ValueError, match="leave no tensor"):
+        export_safetensors(prefix, tmp_path / "o.safetensors", exclude="*")
+    with pytest.raises(ValueError, match="not '-'"):
+        export_safetensors(prefix, "-")
     with pytest.raises(FileExistsError):
         export_safetensors(prefix, data_file(prefix))
     with pytest.raises(sr.DecodeError, match="not UTF-8"):

@@ -1,4 +1,6 @@
 import json
+import os
+import signal
 
 import numpy as np
 import pytest
@@ -121,3 +123,14 @@ def test_failures(prefix, arguments, code, message):
     result = run(arguments[0], prefix, *arguments[1:])
     assert (result.exit_code, result.stdout) == (code, "")
     assert message in result.stderr
+
+
+def test_a_terminated_export_leaves_no_draft(prefix, tmp_path, monkeypatch):
+    def terminate(*_):
+        assert os.listdir(tmp_path / "out")
+        assert callable(signal.getsignal(signal.SIGTERM))
+        signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr("streamrec.checkpoint._export._header", terminate)
+    result = CliRunner().invoke(app, ["ckpt", "export", str(prefix), "--to", f"{tmp_path}/out/"])
+    assert (result.exit_code, os.listdir(tmp_path / "out")) == (143, [])
