@@ -6,8 +6,9 @@ import contextlib
 import enum
 import os
 import secrets
+import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 app = typer.Typer(no_args_is_help=True, help="Convert TensorFlow graphs, and read their constants.")
 
 _GIB = 1 << 30
+_BLOCK_SIZE = 1 << 18
 
 In = Annotated[str, typer.Argument(metavar="[IN]", help="A graph or SavedModel, binary or text; - is stdin.")]
 Out = Annotated[str, typer.Argument(metavar="[OUT]", help="The file to write; - is stdout.")]
@@ -153,7 +155,7 @@ def consts(
         else:
             emit_table(header, ((*row[:3], "" if row[3] is None else brief(row[3])) for row in rows))
     if out != "-":
-        _save(text.getvalue().encode(), out)
+        _save([text.getvalue().encode()], out)
 
 
 @contextlib.contextmanager
@@ -181,31 +183,45 @@ def _graph(source: str, out: str, tags: list[str] | None, limit: int) -> Iterato
 
 
 def _write(graph: Any, out: str, form: OutputFormat, lossy: bool) -> None:
-    from streamrec.graph import to_json, to_text
+    from streamrec.graph._print import text_parts, to_json
 
+    parts: Iterable[bytes]
     if form is OutputFormat.pb:
-        data = graph.SerializeToString(deterministic=True)
+        parts = [graph.SerializeToString(deterministic=True)]
+    elif form is OutputFormat.pbtxt:
+        parts = _in_blocks(text_parts(graph, lossy))
     else:
-        text = (
-            to_text(graph, lossy=lossy) if form is OutputFormat.pbtxt else to_json(graph, lossy=lossy) + "\n"
-        )
-        data = text.encode()
+        parts = [to_json(graph, lossy=lossy).encode(), b"\n"]
     if out != "-":
-        _save(data, out)
+        _save(parts, out)
     elif form is OutputFormat.pb and sys.stdout.isatty():
         fail("binary output would garble the terminal: name a file, or redirect it", WRONG_CALL)
     else:
-        emit_bytes(data)
+        for part in parts:
+            emit_bytes(part)
 
 
-def _save(data: bytes, out: str) -> None:
+def _in_blocks(texts: Iterable[str]) -> Iterator[bytes]:
+    block = bytearray()
+    for text in texts:
+        block += text.encode()
+        if len(block) >= _BLOCK_SIZE:
+            yield bytes(block)
+            block.clear()
+    yield bytes(block)
+
+
+def _save(parts: Iterable[bytes], out: str) -> None:
     """Replace a file in one step, since part of a graph may parse as a whole one. Pipes are just written."""
     is_special = os.path.exists(out) and (out.startswith(("/dev/std", "/dev/fd/")) or not os.path.isfile(out))
     target = out if is_special else os.path.realpath(out)
     draft = out if is_special else os.path.join(os.path.dirname(target), f".graph-{secrets.token_hex(4)}.tmp")
     try:
         with open(draft, "wb") as file:
-            file.write(data)
+            if not is_special:
+                with contextlib.suppress(OSError):  # There is no such file yet, or the mount has no modes.
+                    shutil.copymode(target, draft)
+            file.writelines(parts)
         if not is_special:
             os.replace(draft, target)
     except OSError as error:

@@ -19,6 +19,7 @@ from streamrec.decode._tensor_proto import Array
 from streamrec.graph._constants import pack_tensor
 
 _WAY_OUT = "lossy=True (--lossy) writes it without"
+_STEP = 1 << 14  # Values or bytes to spell at a time. Each is a Python object meanwhile.
 _FLOAT_FIELDS = ("float_val", "double_val", "scomplex_val", "dcomplex_val")
 
 
@@ -28,8 +29,13 @@ def to_text(graph: _proto.GraphDef, *, lossy: bool = False) -> str:
     Text cannot spell a NaN's payload, so a tensor that lists such a NaN is written packed. What text cannot
     hold in any way, such as a field from a newer TensorFlow, raises `DecodeError` unless `lossy` is set.
     """
+    return "".join(text_parts(graph, lossy))
+
+
+def text_parts(graph: _proto.GraphDef, lossy: bool) -> Iterator[str]:
+    """`to_text` in small parts, since the text is many times the size of the graph."""
     _require_known_fields(graph, lossy)
-    return "".join(_lines(graph, "", lossy))
+    return _lines(graph, "", lossy)
 
 
 def to_json(graph: _proto.GraphDef, *, lossy: bool = False) -> str:
@@ -68,16 +74,24 @@ def _field_lines(field: Any, values: Any, indent: str, lossy: bool) -> Iterator[
             yield f"{indent}{field.name} {{\n"
             yield from _lines(value, indent + "  ", lossy)
             yield f"{indent}}}\n"
+    elif field.cpp_type == field.CPPTYPE_STRING:
+        for value in values:
+            yield f'{indent}{field.name}: "'
+            yield from _escaped(value.encode() if isinstance(value, str) else value)
+            yield '"\n'
     else:
         start = f"{indent}{field.name}: "
-        yield start + f"\n{start}".join(_spell(field, values, lossy)) + "\n"
+        for first in range(0, len(values), _STEP):
+            yield start + f"\n{start}".join(_spell(field, values[first : first + _STEP], lossy)) + "\n"
+
+
+def _escaped(data: bytes) -> Iterator[str]:
+    from google.protobuf.text_encoding import CEscape
+
+    return (CEscape(data[first : first + _STEP], False) for first in range(0, len(data), _STEP))
 
 
 def _spell(field: Any, values: Any, lossy: bool) -> Iterable[str]:
-    from google.protobuf.text_encoding import CEscape
-
-    if field.cpp_type == field.CPPTYPE_STRING:
-        return (f'"{CEscape(item.encode() if isinstance(item, str) else item, False)}"' for item in values)
     if field.cpp_type == field.CPPTYPE_ENUM:
         known = field.enum_type.values_by_number
         return (known[number].name if number in known else str(number) for number in values)

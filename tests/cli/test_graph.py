@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -96,3 +97,28 @@ def test_the_input_is_never_overwritten(tmp_path):
     (tmp_path / "saved_model.pb").write_bytes(BINARY)
     assert run("decode", tmp_path, tmp_path / "saved_model.pb").exit_code == 2
     assert (tmp_path / "saved_model.pb").read_bytes() == BINARY
+
+
+def test_a_replaced_file_stays_private(tmp_path):
+    (tmp_path / "out").touch(0o600)
+    run("decode", "-", tmp_path / "out", stdin=BINARY)
+    assert ((tmp_path / "out").read_bytes(), (tmp_path / "out").stat().st_mode & 0o777) == (TEXT, 0o600)
+
+
+@pytest.mark.parametrize(
+    ("command", "dtype", "count"), [("decode", "u1", 2_000_000), ("unpack", "f4", 150_000)]
+)
+def test_text_is_written_as_it_is_made(tmp_path, command, dtype, count):
+    large = _proto.GraphDef(node=GRAPH.node)
+    large.node[0].attr["value"].tensor.CopyFrom(sr.array_to_tensor(np.ones(count, dtype)))
+    (tmp_path / "in").write_bytes(large.SerializeToString())
+    run(command, stdin=BINARY)  # Imports are not counted.
+    tracemalloc.start()
+    try:
+        run(command, tmp_path / "in", tmp_path / "out")
+        assert tracemalloc.get_traced_memory()[1] < 7_000_000
+    finally:
+        tracemalloc.stop()
+    assert (tmp_path / "out").read_text().count(
+        "\\001" if command == "decode" else "float_val: 1.0\n"
+    ) == count
