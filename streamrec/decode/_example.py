@@ -182,7 +182,7 @@ def _too_sparse(payloads: Bytes, found: Surveyed) -> Misfit | None:
     if width * len(payloads) <= MAX_SPARSE_CELLS or width * len(payloads) <= payloads.nbytes:
         return None
     reason = (
-        f"{len(payloads)} rows of {width} features, nearly all absent, are more than {MAX_SPARSE_CELLS} cells;"
-        " name the features that you want in a spec, or lower batch_size"
+        f"{len(payloads)} rows of {width} features, nearly all absent, are more than {MAX_SPARSE_CELLS}"
+        " cells; name the features that you want in a spec, or lower batch_size"
     )
     return Misfit(MAX_SPARSE_CELLS // width, None, reason, LimitError, MAX_SPARSE_CELLS, "batch_size")

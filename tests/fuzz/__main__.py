@@ -6,6 +6,7 @@ Needs atheris, and Clang for the kernel's targets. Inputs and findings are kept 
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import atheris
@@ -47,12 +48,13 @@ def main():
         return f"{__doc__}\nTargets: {' '.join(NAMES)}"
     name, argument = sys.argv[1:]
     folder = Path(os.environ.get("FUZZ_FOLDER", ROOT / ".cache/fuzz" / name))
-    with atheris.instrument_imports(include=["streamrec"]):
+    on_instrumented_kernel = "FUZZ_FOLDER" in os.environ
+    # There the compiled code guides the search, and tracing the twin would only slow it.
+    with nullcontext() if on_instrumented_kernel else atheris.instrument_imports(include=["streamrec"]):
         target = load(name)
-        if getattr(target, "NATIVE", False) and "FUZZ_FOLDER" not in os.environ:
-            return run_on_instrumented_kernel(
-                name, argument if argument.isdigit() else os.path.abspath(argument), folder
-            )
+        if getattr(target, "NATIVE", False) and not on_instrumented_kernel:
+            argument = argument if argument.isdigit() else os.path.abspath(argument)
+            return run_on_instrumented_kernel(name, argument, folder)
         if not argument.isdigit():
             return target.check(Path(argument).read_bytes())
         return fuzz(name, target, argument, folder)  # Inside the block, since modules load on first use.

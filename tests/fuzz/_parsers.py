@@ -70,24 +70,26 @@ def is_valid(record, sequences):
 def make_check(sequences):
     parsers = {}
 
-    def results(kernel, payloads):
+    def results(kernel, payloads, choice):
         if kernel not in parsers:
             parsers[kernel] = [
                 kernel.Parser(wanted, sequences=sequences) for wanted in wanted_sets(sequences)
             ]
         where = payloads._buffers, payloads._spans
-        surveyed = kernel.survey(*where, context=True, lists=sequences or None)
-        return [surveyed, *(comparable(parser.parse(*where)) for parser in parsers[kernel])]
+        if choice == len(Absence):
+            return kernel.survey(*where, context=True, lists=sequences or None)
+        return comparable(parsers[kernel][choice].parse(*where))
 
     def check(data):
         compiled, records = require_compiled(), data.split(SEPARATOR)[:8]
-        apart = results(compiled, payloads_of(records, apart=True))
+        choice = sum(data) % (len(Absence) + 1)  # One way of reading for each input keeps runs quick.
+        apart = results(compiled, payloads_of(records, apart=True), choice)
         # With bytes after each record, the kernel takes its quick paths.
         roomy = payloads_of([*records, data.ljust(64)], apart=False)[:-1]
-        assert results(compiled, roomy) == apart
+        assert results(compiled, roomy, choice) == apart
         if all(is_valid(record, sequences) for record in records):
-            assert results(_plain, roomy) == apart
+            assert results(_plain, roomy, choice) == apart
         else:
-            results(_plain, roomy)
+            results(_plain, roomy, choice)
 
     return check

@@ -1,7 +1,7 @@
 """A target is a module here with `check(data)`, which raises on a bug, and `seeds()`.
 
-It may set `QUICK_RUNS`, the number of mutations that pytest tries, and `NATIVE = True` to be fuzzed on a kernel
-that is built with sanitizers and coverage.
+It may set `QUICK_RUNS`, the number of mutations that pytest tries, and `NATIVE = True` to be fuzzed on
+a kernel that is built with sanitizers and coverage.
 """
 
 import importlib

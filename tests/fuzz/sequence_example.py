@@ -3,6 +3,7 @@
 from tests.fuzz._parsers import STEPS, make_check, make_seeds
 
 NATIVE = True
+QUICK_RUNS = 2000
 
 check = make_check(sequences=True)
 

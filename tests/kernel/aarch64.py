@@ -1,7 +1,7 @@
 """Cross-compile the kernel's C for aarch64 and run its CRC under QEMU: `python -m tests.kernel.aarch64`.
 
-Needs Debian's gcc-aarch64-linux-gnu, libc6-dev-arm64-cross and qemu-user. Arguments replace the compiler, as in
-`clang --target=aarch64-linux-gnu`.
+Needs Debian's gcc-aarch64-linux-gnu, libc6-dev-arm64-cross and qemu-user. Arguments replace the compiler,
+as in `clang --target=aarch64-linux-gnu`.
 """
 
 import subprocess

@@ -57,7 +57,7 @@ def test_threads_never_share_a_block(kernel):
 
 def test_forking_while_other_threads_decode():
     script = """
-import os, threading, streamrec as sr
+import os, signal, threading, streamrec as sr
 from streamrec.decode._example import ExampleDecoder
 payloads = sr.encode_examples({str(i): list(range(100)) for i in range(30)})
 decoder = ExampleDecoder(None)
@@ -70,6 +70,7 @@ thread.start()
 codes = []
 for _ in range(20):
     if not (child := os.fork()):
+        signal.alarm(20)
         os._exit(int(decoder.decode(payloads)["7"].values.sum() != 4950))
     codes.append(os.waitpid(child, 0)[1])
 done.set()
