@@ -127,17 +127,24 @@ def whole_crc(file: RandomFile) -> int:
     return crc
 
 
+def _may_be_edited(location: Location, index_location: Location) -> bool:
+    """Whether a local file changed after its index did. Samples can miss such an edit."""
+    if _blocking.is_url(location) or _blocking.is_url(index_location):
+        return False
+    file, index = os.stat(location), os.stat(index_location)
+    # `cp -p` and rsync put the mtime back, but nothing can put back the ctime.
+    lead = max(file.st_mtime_ns - index.st_mtime_ns, file.st_ctime_ns - index.st_ctime_ns)
+    # File times are coarse. A tie is usual after writing, so it is only worth one read.
+    return lead > 0 or (lead == 0 and file.st_size <= _READ_SIZE)
+
+
 def check_belongs(index: Index, index_location: Location, file: RandomFile, location: Location) -> None:
     """Raise CorruptError unless `file` has the content that was indexed."""
-    # Samples can miss an edit in place. That makes the file newer than its index, as some copies are too.
-    suspect = not (_blocking.is_url(location) or _blocking.is_url(index_location)) and (
-        os.stat(location).st_mtime_ns > os.stat(index_location).st_mtime_ns
-    )
     stamp = index.stamp
     if (
         file.size != stamp.size
         or sampled_crc(file) != stamp.sampled_crc
-        or (suspect and whole_crc(file) != stamp.whole_crc)
+        or (_may_be_edited(location, index_location) and whole_crc(file) != stamp.whole_crc)
     ):
         reason = f"the index is stale, or belongs to another file than {file.path}"
         raise CorruptError(reason, path=_blocking.display(index_location))
@@ -184,6 +191,9 @@ def replace_file(location: Location, data: bytes) -> None:
             os.replace(temporary, location)
         except OSError:  # Bucket mounts have no rename, but show a file only once it is closed.
             _write(location, data)
+    except OSError as error:
+        error.filename = os.fspath(location)  # The caller never heard of the temporary name.
+        raise
     finally:
         with contextlib.suppress(OSError):
             os.unlink(temporary)

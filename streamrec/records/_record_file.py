@@ -17,7 +17,7 @@ from streamrec._errors import CorruptError, DataLossError, Error, TruncatedError
 from streamrec.records import _index
 from streamrec.records._bundle import Bundle, Position, Signal
 from streamrec.records._codecs import PLAIN, normalize_compression
-from streamrec.records._detect import detect_codec
+from streamrec.records._detect import PROBE_SIZE, UNKNOWN, detect_codec, sniff
 from streamrec.records._header import FRAME_OVERHEAD, HEADER_SIZE, payload_is_intact, payload_length
 from streamrec.records._index import Index, Stamp
 from streamrec.records._reader import DEFAULT_MAX_RECORD_SIZE, FrameReader, record_too_large
@@ -82,6 +82,8 @@ def write_index(
         os.path.exists(to) and os.path.exists(path) and os.path.samefile(to, path)
     ):
         raise ValueError(f"the index would overwrite its own file, {_blocking.display(path)}")
+    if _holds_records(to):
+        raise ValueError(f"the index would overwrite a record file, {_blocking.display(to)}")
     with _blocking.open_random(path) as file:
         if format == "dali" and (codec := detect_codec(file)) != PLAIN:
             raise ValueError(f"a DALI index needs an uncompressed file, and {file.path} is {codec}")
@@ -96,6 +98,13 @@ def write_index(
             ).to_bytes()
     _index.replace_file(to, data)
     return len(index)
+
+
+def _holds_records(location: Location) -> bool:
+    if not os.path.isfile(location):
+        return False
+    with _blocking.open_random(location) as file:
+        return sniff(file.read_at(0, PROBE_SIZE), final=True) != UNKNOWN
 
 
 class RecordFile:
@@ -115,11 +124,13 @@ class RecordFile:
         verify: bool = True,
         max_record_size: int = DEFAULT_MAX_RECORD_SIZE,
     ) -> None:
+        if not isinstance(path, str | os.PathLike):
+            raise TypeError(f"RecordFile takes one path or URL, not {type(path).__name__}: use read_records")
         self.path = _blocking.display(path)
         self._location = path if _blocking.is_url(path) else os.path.abspath(path)
         self._compression = normalize_compression(compression)
         self._verify = verify
-        self._max_record_size = max_record_size
+        self._max_record_size = operator.index(max_record_size)
         self._index: Index | None = None
         self._listed: NDArray[np.int64] | None = None  # The (offset, size) rows of a text index.
         self._closed = False
@@ -148,8 +159,13 @@ class RecordFile:
         return map(self._read, range(len(self)))
 
     def take(self, indices: Iterable[SupportsIndex]) -> list[bytes]:
-        """The records at `indices`. They are read in file order, so no member is inflated twice."""
-        numbers = [self._number(which) for which in indices]
+        """The records at `indices`, or under a mask. They are read in file order, each member once."""
+        wanted = list(indices)
+        if wanted and all(isinstance(which, bool | np.bool_) for which in wanted):
+            if len(wanted) != len(self):
+                raise IndexError(f"the mask has {len(wanted)} values, and {self.path} has {len(self)}")
+            wanted = [number for number, chosen in enumerate(wanted) if chosen]
+        numbers = [self._number(which) for which in wanted]
         found = {number: self._read(number) for number in sorted(set(numbers), key=self._frame)}
         return [found[number] for number in numbers]
 

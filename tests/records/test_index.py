@@ -3,6 +3,7 @@ import os
 import pickle
 import random
 import shutil
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -144,6 +145,46 @@ def test_an_edit_between_the_samples_is_noticed(path):
     assert load_index(path) is None
 
 
+@pytest.mark.parametrize("size", [1_000_000, 5_000_000])
+def test_an_edit_that_keeps_the_size_and_the_mtime_is_noticed(path, size):
+    head, tail = [bytes(50_000)], [bytes(size), b"last"]
+    path.write_bytes(frames([*head, b"a", b"b", *tail]))
+    os.utime(path, (0, 0))
+    sr.write_index(path)
+    time.sleep(0.02 * (size > 4 << 20))  # In a small file, an edit within the clock's tick is noticed too.
+    path.write_bytes(frames([*head, bytes(18), *tail]))
+    os.utime(path, (0, 0))
+    assert sr.count_records(path) == 4
+    with sr.read_records(path, skip=3) as records:
+        assert [record.data for record in records] == [b"last"]
+
+
+@pytest.mark.parametrize("codec", COMPRESS)
+def test_an_index_never_overwrites_records(path, codec):
+    other, stored = path.with_name("other"), COMPRESS[codec](PLAIN)
+    other.write_bytes(stored)
+    with pytest.raises(ValueError, match="overwrite a record file"):
+        sr.write_index(path, other)
+    assert other.read_bytes() == stored
+
+
+@pytest.mark.parametrize("format", ["streamrec", "dali"])
+def test_an_index_replaces_an_index_and_a_failure_names_it(path, format):
+    assert sr.write_index(path, format=format) == sr.write_index(path, format=format) == 60
+    to = path.parent / "absent" / "index"
+    with pytest.raises(FileNotFoundError) as raised:
+        sr.write_index(path, to, format=format)
+    assert raised.value.filename == str(to)
+
+
+def test_take_knows_a_mask_from_indices(path):
+    mask = np.arange(60) % 7 == 3
+    with sr.RecordFile(path) as file:
+        assert file.take(mask) == file.take(mask.tolist()) == PAYLOADS[3::7]
+        with pytest.raises(IndexError, match="mask has 2"):
+            file.take([True, False])
+
+
 def test_every_cut_and_flip_of_an_index_is_refused():
     data = (FIXTURES / "records.gz.srindex").read_bytes()
     for place in range(len(data)):
@@ -220,6 +261,8 @@ def test_wrong_calls(path):
         sr.write_index(path, path)
     with pytest.raises(FileNotFoundError):
         sr.RecordFile(path.with_name("absent"))
+    with pytest.raises(TypeError, match="one path or URL, not bytes"):
+        sr.RecordFile(PLAIN)
 
 
 def test_an_empty_file(path):
