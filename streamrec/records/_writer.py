@@ -162,11 +162,7 @@ class RecordWriter:
         """Queue a record. True when enough has gathered to be written."""
         self._check_open()
         if type(data) is not bytes:
-            try:
-                data = memoryview(data).tobytes()
-            except TypeError:
-                hint = ": call SerializeToString()" if hasattr(data, "SerializeToString") else ""
-                raise TypeError(f"a record must be bytes, not {type(data).__name__}{hint}") from None
+            data = _as_bytes(data)
         self._queue.append(data)
         self._queued_size += len(data) + _COST_OF_A_RECORD
         return self._queued_size >= MEMBER_SIZE
@@ -215,6 +211,16 @@ class RecordWriter:
                 os.unlink(self._path + _index.SUFFIX)
         assert self._file is not None
         return FrameOutput(self._file, self._codec, self._level, indexed=self._indexed)
+
+
+def _as_bytes(data: Any) -> bytes:
+    # numpy's scalars, text and objects have buffers too, of machine words, UTF-32 and pointers.
+    is_scalar = isinstance(data, np.generic) and not isinstance(data, bytes)
+    if not is_scalar and not (isinstance(data, np.ndarray) and data.dtype.kind not in "biufc"):
+        with contextlib.suppress(TypeError):
+            return memoryview(data).tobytes()
+    hint = ": call SerializeToString()" if hasattr(data, "SerializeToString") else ""
+    raise TypeError(f"a record must be bytes, not {type(data).__name__}{hint}")
 
 
 def _close_at_exit(reference: weakref.ref[RecordWriter]) -> None:

@@ -197,3 +197,13 @@ def test_tensorflow_reads_past_a_member_that_ends_near_its_buffer_size(tf, tmp_p
             writer.write(payloads[1])
         assert read_with(tf, path, "GZIP") == payloads
     assert trapped, "these sizes should include some that TensorFlow misreads when written naively"
+
+
+def test_only_bytes_are_taken_for_a_record():
+    file = io.BytesIO()
+    with sr.RecordWriter(file) as writer:
+        for wrong in (np.array([b"a"], object), np.str_("a"), np.int64(1), np.array(["a"])):
+            with pytest.raises(TypeError, match="must be bytes"):
+                writer.write(wrong)
+        writer.write_many([np.bytes_(b"a"), bytearray(b"b"), memoryview(b"c"), np.array([100], np.uint8)])
+    assert file.getvalue() == frames([b"a", b"b", b"c", b"d"])
