@@ -35,10 +35,8 @@ class Bundle(Catalog):
         if described.endianness not in (described.LITTLE, described.BIG):
             raise CorruptError(f"the header names unknown byte order {described.endianness}", path=path)
         self._order: ByteOrder = "big" if described.endianness == described.BIG else "little"
-        self._shard_count = count = described.num_shards
-        self._shards = Shards(
-            lambda shard: _blocking.with_suffix(prefix, f".data-{shard:05d}-of-{count:05d}")
-        )
+        self._shard_count = described.num_shards
+        self._shards = Shards(functools.partial(_data_file, prefix, described.num_shards))
         self._slice_problems: dict[str, str] = {}
         entries = dict(items)
         slice_keys = set()
@@ -154,6 +152,10 @@ class Bundle(Catalog):
                 crc = _kernel.crc32c(length.to_bytes(8, self._order), crc)
                 crc = _kernel.crc32c(memoryview(data)[start:position], crc)
             check_crc(crc, piece.crc)
+
+
+def _data_file(prefix: str, count: int, shard: int) -> str:
+    return _blocking.with_suffix(prefix, f".data-{shard:05d}-of-{count:05d}")
 
 
 def _piece(entry: _proto.BundleEntryProto, box: Box) -> Piece:

@@ -31,6 +31,9 @@ class Shards:
         self._location_of = location_of
         self._remote: dict[tuple[int, int], RandomFile] = {}  # They cost a request to open, and hold nothing.
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return Shards, (self._location_of,)
+
     def path(self, shard: int) -> str:
         return _blocking.display(self._location_of(shard))
 

@@ -28,7 +28,7 @@ class SliceFiles(Catalog):
     def __init__(self, locations: list[str]) -> None:
         super().__init__(_blocking.display(locations[0]))
         self._shards = Shards(locations.__getitem__)
-        self._latest: tuple[tuple[int, int], dict[bytes, memoryview]] = ((-1, 0), {})
+        self._latest: tuple[tuple[int, int], dict[bytes, bytes]] = ((-1, 0), {})
         for shard in range(len(locations)):
             with self._shards.open(shard) as file:
                 table = Table(file)
@@ -93,14 +93,11 @@ class SliceFiles(Catalog):
             return values
 
     def _stored(self, piece: Piece) -> memoryview | None:
-        place, entries = self._latest
-        if place != (piece.shard, piece.offset) or piece.key not in entries:
-            with self._shards.open(piece.shard) as file:
-                entries = dict(read_block(file, Handle(piece.offset, piece.size)))
-            small = {
-                key: memoryview(bytes(value))
-                for key, value in entries.items()
-                if len(value) <= _KEPT_VALUE_SIZE
-            }
-            self._latest = (piece.shard, piece.offset), small
+        place, kept = self._latest
+        if place == (piece.shard, piece.offset) and piece.key in kept:
+            return memoryview(kept[piece.key])
+        with self._shards.open(piece.shard) as file:
+            entries = dict(read_block(file, Handle(piece.offset, piece.size)))
+        kept = {key: bytes(value) for key, value in entries.items() if len(value) <= _KEPT_VALUE_SIZE}
+        self._latest = (piece.shard, piece.offset), kept
         return entries.get(piece.key)

@@ -1,3 +1,4 @@
+import pickle
 import shutil
 
 import numpy as np
@@ -142,3 +143,9 @@ def test_a_relative_path_outlives_a_change_of_directory(tmp_path, monkeypatch):
     reader = CheckpointReader("m")
     monkeypatch.chdir(tmp_path)
     assert reader.get_tensor("mark") == 4
+
+
+@pytest.mark.parametrize("write", [write_v1, write_bundle])
+def test_a_used_reader_pickles(tmp_path, write):
+    reader = CheckpointReader(write(tmp_path / "m", marked(3)))
+    assert reader.get_tensor("mark") == pickle.loads(pickle.dumps(reader)).get_tensor("mark") == 3
