@@ -44,9 +44,12 @@ def parse_text(data: bytes, message_class: Any, path: str) -> Any:
         raise CorruptError(f"line {line}: the text is not UTF-8", path=path) from None
     parsed, lines = message_class(), _CountedLines(text)
     pool: Any = _TensorFlowNames()
+    # A field that is set twice is most often a lost brace, which would make two nodes or ops into one.
+    # tf.train lets the later value win in meta graphs and state files, so those may rely on it.
+    is_strict = message_class in (_proto.GraphDef, _proto.OpList)
+    parse_lines = text_format.ParseLines if is_strict else text_format.MergeLines  # type: ignore[attr-defined]
     try:
-        # Merge lets a later value replace an earlier one, as tf.train does for meta graphs and state files.
-        text_format.MergeLines(lines, parsed, descriptor_pool=pool)
+        parse_lines(lines, parsed, descriptor_pool=pool)
         return message_class.FromString(parsed.SerializeToString())  # Text gets binary's limit on depth.
     except (text_format.ParseError, ValueError, TypeError, OverflowError) as error:
         line = getattr(error, "GetLine", lambda: None)() or lines.count

@@ -37,7 +37,7 @@ def get_tensor_attr(node: _proto.NodeDef, name: str) -> _proto.TensorProto:
     return _get(node, name, "tensor")
 
 
-def element_count(shape: _proto.TensorShapeProto | _proto.TensorProto | Sequence[int]) -> int:
+def element_count(shape: _proto.TensorShapeProto | _proto.TensorProto | Sequence[int | None]) -> int:
     """The number of elements in a shape, or in a tensor. A scalar has 1.
 
     Raises `DecodeError` if an unknown rank or dimension leaves the number open.
@@ -49,10 +49,15 @@ def element_count(shape: _proto.TensorShapeProto | _proto.TensorProto | Sequence
             raise DecodeError("a shape of unknown rank has no element count")
         sizes = [dim.size for dim in shape.dim]
     else:
-        sizes = [int(size) for size in shape]
+        sizes = [-1 if size is None else int(size) for size in shape]
     if 0 not in sizes and any(size < 0 for size in sizes):
         raise DecodeError(f"shape {sizes} has an unknown dimension, so it has no element count")
     return math.prod(sizes)
+
+
+def require_graph(graph: _proto.GraphDef) -> None:
+    if not hasattr(graph, "library"):
+        raise TypeError(f"expected a GraphDef, not {type(graph).__name__}: use streamrec.graph.load")
 
 
 @contextmanager

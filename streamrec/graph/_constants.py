@@ -17,7 +17,7 @@ from streamrec.decode._tensor_proto import (
     tensor_to_array,
     to_content,
 )
-from streamrec.graph._attrs import get_tensor_attr, naming
+from streamrec.graph._attrs import get_tensor_attr, naming, require_graph
 
 
 def constants(
@@ -84,8 +84,7 @@ def stored_constants(
     graph: _proto.GraphDef, *, functions: bool, lenient: bool = False
 ) -> Iterator[tuple[str, _proto.TensorProto, TensorType]]:
     """Name, tensor and type of each constant. `lenient` passes over `Const` nodes that have no tensor."""
-    if not hasattr(graph, "library"):
-        raise TypeError(f"expected a GraphDef, not {type(graph).__name__}: use streamrec.graph.load")
+    require_graph(graph)
     scopes = [("", graph.node)]
     if functions:
         scopes += [(f"@{function.signature.name}", function.node_def) for function in graph.library.function]

@@ -16,6 +16,7 @@ from streamrec import _proto
 from streamrec._errors import DecodeError
 from streamrec._proto._parse import has_unknown_fields
 from streamrec.decode._tensor_proto import Array
+from streamrec.graph._attrs import require_graph
 from streamrec.graph._constants import pack_tensor
 
 _WAY_OUT = "lossy=True (--lossy) writes it without"
@@ -47,6 +48,7 @@ def to_json(graph: _proto.GraphDef, *, lossy: bool = False) -> str:
 
 
 def _require_known_fields(graph: _proto.GraphDef, lossy: bool) -> None:
+    require_graph(graph)
     if not lossy and has_unknown_fields(graph):
         node = next((f"node {node.name!r}" for node in graph.node if has_unknown_fields(node)), "the graph")
         raise DecodeError(f"{node} has fields that this streamrec has no name for; {_WAY_OUT} them")

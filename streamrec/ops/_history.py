@@ -31,7 +31,7 @@ def read_history(
             return {
                 name.removesuffix(_SUFFIX): _read_one_op(directory, name, max_file_size) for name in names
             }
-    if file is not None:
+    if file is not None and (directory is None or is_dir or not _blocking.exists(directory)):
         return _read_single_file(file, max_file_size)
     if directory is None:
         raise ValueError("name a history directory, a history file, or both")

@@ -26,6 +26,8 @@ def check_compatible(old: _proto.OpDef | Sequence[_proto.OpDef], new: _proto.OpD
     With one OpDef, this is TensorFlow's `OpDefCompatible`, which ignores default values. With the list of an
     op's versions, oldest first, `new` must suit every one, and must also keep their defaults.
     """
+    if isinstance(old, Mapping) or not hasattr(new, "input_arg"):
+        raise TypeError("check_compatible takes the OpDefs of one op; check_history takes a whole history")
     problems = pair_problems(old, new) if hasattr(old, "input_arg") else history_problems(old, new)
     for problem in problems:
         raise IncompatibleOpError(f"op {new.name}: {problem}")

@@ -201,3 +201,16 @@ def test_tensorflows_own_messages_work_too(tf):
     assert unpacked.node[0].attr["value"].tensor.float_val == [1.5, 2]
     assert graph.pack(unpacked) == built.as_graph_def()
     assert graph.constants(graph.load(graph.to_text(unpacked).encode()))["w"].tolist() == [1.5, 2]
+
+
+@pytest.mark.parametrize(
+    "function", [graph.constants, graph.pack, graph.unpack, graph.to_text, graph.to_json]
+)
+def test_a_path_is_not_a_graph(function):
+    with pytest.raises(TypeError, match=r"use streamrec\.graph\.load"):
+        function("frozen.pb")
+
+
+def test_none_is_an_unknown_dimension():
+    with pytest.raises(sr.DecodeError, match="unknown dimension"):
+        graph.element_count([None, 3])

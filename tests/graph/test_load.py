@@ -127,8 +127,9 @@ def test_text_may_spell_out_an_any():
         (b"version https://git-lfs.github.com/spec/v1\n", sr.CorruptError, "Git LFS pointer"),
         (b"\x89HDF\r\n\x1a\n", sr.CorruptError, "HDF5"),
         (graph.to_json(GRAPH).encode(), sr.CorruptError, "not JSON"),
+        (b'node { name: "a" op: "X"\nname: "b" op: "Y" }', sr.CorruptError, "line 2: .*multiple"),
     ],
-    ids=range(15),
+    ids=range(16),
 )
 def test_bad_input_names_file_and_cause(tmp_path, data, error, reason):
     (tmp_path / "bad").write_bytes(data)

@@ -127,3 +127,14 @@ def test_summary_and_changes():
         "deprecated: no -> since graph version 9",
         "is_stateful: False -> True",
     ]
+
+
+def test_a_file_in_place_of_the_directory_and_two_ops_run_together(tmp_path):
+    (tmp_path / "h").write_text('op { name: "A" }')
+    history = ops.read_history(tmp_path / "h", tmp_path / "absent")
+    assert list(history) == ["A"]
+    with pytest.raises(TypeError, match="check_history"):
+        ops.check_compatible(history, history["A"])
+    (tmp_path / "h").write_text('op { name: "A"\nname: "B" }')
+    with pytest.raises(sr.CorruptError, match="line 2"):
+        ops.read_history(tmp_path / "h")
