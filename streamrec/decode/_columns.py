@@ -299,6 +299,8 @@ def as_column(value: Any) -> Column:
         values = as_column(value.values)
         if value.valid.shape != (len(values),):
             raise ValueError(f"a mask of shape {value.valid.shape} does not fit {len(values)} rows")
+        if isinstance(values, Masked):  # Arrow and the sinks have one mask a column.
+            return Masked(values.values, values.valid & value.valid)
         return value if values is value.values else Masked(values, value.valid)
     if isinstance(value, np.ma.MaskedArray):
         nulls = np.ma.getmaskarray(value)

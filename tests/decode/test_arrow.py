@@ -69,3 +69,8 @@ def test_tensors_keep_their_shapes():
 
 def test_rows_without_columns():
     assert sr.Batch({}, 3).to_arrow().num_rows == 3
+
+
+def test_a_mask_over_a_mask_keeps_both():
+    column = sr.Masked(sr.Masked([1, 2, 3], [True, False, True]), [False, True, True])
+    assert sr.Batch({"a": column}).to_arrow()["a"].to_pylist() == [None, None, 3]
