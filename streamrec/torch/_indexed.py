@@ -15,7 +15,7 @@ from streamrec._adapters import list_files
 from streamrec.decode._batch import Batch
 from streamrec.decode._bytes import row_numbers
 from streamrec.decode._choose import DecoderLike, make_decoder
-from streamrec.decode._columns import Arrays, Bytes, Masked, Ragged, concat_columns
+from streamrec.decode._columns import Arrays, Bytes, Masked, Ragged, concat_columns, take_rows
 from streamrec.decode._decoder import Misfit
 from streamrec.records._record_file import RecordFile
 from streamrec.torch._tensors import array_to_torch, column_to_tensors
@@ -49,8 +49,20 @@ def _collate(samples: Sequence[Sample], *, collate_fn_map: Any = None) -> dict[s
     batch, rows = samples[0]._batch, [sample._row for sample in samples]
     if any(sample._batch is not batch for sample in samples):
         parts = [sample._batch.take([sample._row]) for sample in samples]
-        return for_loader({name: concat_columns([part[name] for part in parts]) for name in batch})
+        names = dict.fromkeys(name for part in parts for name in part)
+        return for_loader({name: _joined(parts, name) for name in names})
     return for_loader(batch if rows == list(range(batch.num_rows)) else batch.take(rows))
+
+
+def _joined(rows: list[Batch], name: str) -> Any:
+    """Without specs, a record has no column for a feature that it lacks. That is an empty row."""
+    found = [row[name] for row in rows if name in row]
+    if len(found) == len(rows):
+        return concat_columns(found)
+    if not isinstance(found[0], Ragged):
+        raise ValueError(f"cannot collate the samples: only some have the column {name!r}")
+    empty = Ragged(take_rows(found[0].values, slice(0)), [0, 0])
+    return concat_columns([row.get(name, empty) for row in rows])
 
 
 default_collate_fn_map[Sample] = _collate  # PyTorch's documented way to extend default_collate.

@@ -24,6 +24,10 @@ class Ragged(NamedTuple):
 
     def to_padded(self, fill: float = 0, length: int | None = None) -> torch.Tensor:
         """A tensor `(rows, length, ...)`. `length` defaults to the longest row's; longer rows are cut."""
+        if not isinstance(self.values, Ragged | torch.Tensor):
+            raise TypeError(f"cannot pad rows of {type(self.values).__name__}")
+        if length is not None and length < 0:
+            raise ValueError(f"length must be 0 or more, not {length}")
         values = self.values.to_padded(fill) if isinstance(self.values, Ragged) else self.values
         lengths = self.row_lengths()
         if length is None:
@@ -31,12 +35,12 @@ class Ragged(NamedTuple):
         steps = torch.arange(length, device=lengths.device)
         filled = steps < lengths[:, None]
         padded: torch.Tensor = values.new_full((len(lengths), length, *values.shape[1:]), fill)
-        padded[filled] = values[(self.row_splits[:-1, None] + steps)[filled]]
+        _indexable(padded)[filled] = _indexable(values)[(self.row_splits[:-1, None] + steps)[filled]]
         return padded
 
     def to(self, device: Any, non_blocking: bool = False) -> Ragged:
         """A copy on `device`."""
-        return Ragged(*(part.to(device, non_blocking=non_blocking) for part in self))
+        return Ragged(*_moved(list(self), device, non_blocking))
 
 
 class Masked(NamedTuple):
@@ -47,7 +51,19 @@ class Masked(NamedTuple):
 
     def to(self, device: Any, non_blocking: bool = False) -> Masked:
         """A copy on `device`."""
-        return Masked(*(part.to(device, non_blocking=non_blocking) for part in self))
+        return Masked(*_moved(list(self), device, non_blocking))
+
+
+def _indexable(tensor: torch.Tensor) -> torch.Tensor:
+    """PyTorch cannot assign by index in its wide unsigned types, so they are viewed as signed."""
+    signed = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+    return tensor.view(signed[tensor.dtype]) if tensor.dtype in signed else tensor
+
+
+def _moved(value: Any, device: Any, non_blocking: bool) -> Any:
+    if isinstance(value, list):
+        return [_moved(item, device, non_blocking) for item in value]
+    return value.to(device, non_blocking=non_blocking) if hasattr(value, "to") else value
 
 
 def to_tensors(batch: Mapping[str, Any]) -> dict[str, Any]:

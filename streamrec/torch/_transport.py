@@ -78,9 +78,8 @@ def _pack(batch: TensorBatch) -> tuple[Any, ...]:
     if splitter.size < _SHARED_FROM:
         parcel = content = bytearray(splitter.size)
     else:
-        # As in PyTorch's own collation: share_memory_() would first copy what is not yet there.
-        storage = torch.UntypedStorage._new_shared(splitter.size)  # type: ignore[no-untyped-call]
-        parcel = torch.empty(0, dtype=torch.uint8).set_(storage)
+        parcel = torch.empty(splitter.size, dtype=torch.uint8, device="cpu")
+        parcel.share_memory_()
         content = parcel.numpy()
     for start, tensor in splitter.tensors:
         _tensor_at(content, start, tensor.dtype, tensor.shape, tensor.numel()).copy_(tensor)

@@ -9,8 +9,8 @@ import pytest
 
 import streamrec as sr
 from tests.support.commands import run
-from tests.support.datasets import numbered, write_numbered
-from tests.support.frames import flip, frame
+from tests.support.datasets import example, numbered, write_numbered
+from tests.support.frames import flip, frame, frames
 from tests.support.ray_cluster import local_cluster
 
 ray = pytest.importorskip("ray", reason="needs the ray extra")
@@ -79,6 +79,12 @@ def test_rows_over_two_nodes(cluster, tmp_path, monkeypatch):
     assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"] * 2
     rows = sorted(read_tfrecords("in", FEATURES, override_num_blocks=4).take_all(), key=lambda row: row["id"])
     assert rows == [{"id": n, "tokens": [n] * (n % 3), "name": b"n%d\0" % n} for n in range(520)]
+
+
+def test_without_specs_no_feature_is_lost_between_blocks(cluster, tmp_path):
+    (tmp_path / "f").write_bytes(frames([example(id=[0], x=[1.5]), example(id=[1], y=[b"y"])]))
+    (table,) = read_tfrecords(tmp_path / "f", batch_size=1).iter_batches(batch_size=9, batch_format="pyarrow")
+    assert table.to_pydict() == {"id": [[0], [1]], "x": [[1.5], None], "y": [None, [b"y"]]}
 
 
 def test_damage_fails_the_job_unless_skipped(cluster, tmp_path):

@@ -243,3 +243,32 @@ def test_indexed_errors_name_the_record(tmp_path):
     )
     with pytest.raises(ValueError, match="one row a record"):
         IndexedDataset(tmp_path, transform=lambda batch: batch.take([]))[0]
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", "uint32", "uint64", "bool", "bfloat16", "float8_e5m2"])
+def test_padding_equals_that_of_the_column(dtype):
+    values = np.array([1, 0, 2]).astype(getattr(ml_dtypes, dtype, dtype))
+    if values.dtype.kind == "u":
+        values[0] = np.iinfo(dtype).max
+    column = sr.Ragged(values, [0, 1, 1, 3])
+    padded = to_tensors({"a": column})["a"].to_padded(1)
+    assert padded.dtype == getattr(torch, dtype)
+    assert padded.tolist() == column.to_padded(1).tolist()
+
+
+def test_nullable_arrays_move_and_refuse_padding():
+    column = sr.Ragged(sr.Masked(sr.Arrays([np.ones(2)]), [True]), [0, 1])
+    moved = to_tensors({"a": column})["a"].to("meta")
+    assert moved.values.values[0].is_meta
+    with pytest.raises(TypeError, match="cannot pad"):
+        moved.to_padded()
+
+
+def test_samples_with_different_features_collate(tmp_path):
+    path = tmp_path / "f"
+    path.write_bytes(frames([example(id=[0], x=[1.5]), example(id=[1], y=[b"y"])]))
+    (batch,) = DataLoader(ConcatDataset([IndexedDataset(path)]), batch_size=2)
+    assert (batch["x"].row_lengths().tolist(), batch["y"]) == ([1, 0], [[], [b"y"]])
+    parts = [IndexedDataset(path, {}), IndexedDataset(path, {"id": sr.Fixed("int64")})]
+    with pytest.raises(ValueError, match="only some have the column 'id'"):
+        list(DataLoader(ConcatDataset(parts), batch_size=4))
