@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 import itertools
 import re
 import sys
@@ -113,6 +114,8 @@ def convert(
         for name in names:
             targets.check(name)
         publish([folder / str(number) for number in range(len(counts))], names)
+    if splits:
+        _warn_of_other_shards(names, stem, suffix)
     if as_json:
         files = [{"path": str(name), "records": count} for name, count in zip(names, counts, strict=True)]
         emit_json({"records": sum(counts), "skips": stats.skips, "compression": codec, "files": files})
@@ -128,6 +131,14 @@ def _split_name(name: str) -> tuple[str, str]:
     match = re.fullmatch(r"(.+?)((?:\.[A-Za-z][A-Za-z0-9]*){0,2})", name, re.DOTALL)
     assert match is not None
     return match[1], match[2]
+
+
+def _warn_of_other_shards(names: list[Path], stem: str, suffix: str) -> None:
+    """A glob over the output would read them too, and see records twice."""
+    digits = "[0-9]" * 5
+    pattern = f"{glob.escape(stem)}-{digits}-of-{digits}{glob.escape(suffix)}"
+    if others := sorted(set(names[0].parent.glob(pattern)) - set(names)):
+        note(f"warning: {counted(len(others), 'file')} of another split, such as {others[0]}, left in place")
 
 
 def _write_files(
@@ -171,7 +182,7 @@ def _write_pipe(
         try:
             for record in records:
                 writing_stdout(writer.write, record.data)
-        except (streamrec.Error, OSError):
+        except BaseException:
             # A pipe cannot be taken back, so end it in a way that no reader takes for whole.
             with contextlib.suppress(OSError):
                 writer.flush()

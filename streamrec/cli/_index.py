@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import enum
+import os
+import re
 from typing import Annotated, Any
 
 import typer
@@ -43,6 +45,7 @@ def index(
 
     A file that fails is reported, and the others are still indexed.
     """
+    from streamrec.records._codecs import normalize_compression
     from streamrec.storage._source import Source
 
     entries = Source(sources, include=options.get("include"), exclude=options.get("exclude")).list_blocking()
@@ -51,7 +54,10 @@ def index(
             fail(f"{entry.path} is a pipe: only a file can have an index", WRONG_CALL)
     if to is not None and len(entries) > 1:
         fail(f"--to names one index, and the source has {len(entries)} files", WRONG_CALL)
+    if to is not None and _holds_other_data(to):
+        fail(f"{to} exists and is not an index, so it is never overwritten: choose another name", WRONG_CALL)
     settings = {name: options[name] for name in ("compression", "max_record_size") if name in options}
+    normalize_compression(settings.get("compression", "auto"))  # A wrong call, not a failure of each file.
     results: list[dict[str, Any]] = []
     total, finished, current = sum(entry.size or 0 for entry in entries), 0, 0
 
@@ -68,7 +74,7 @@ def index(
                     str(entry.location), to, format=index_format.value, on_progress=advance, **settings
                 )
                 results.append({"path": entry.path, "records": records})
-            except (streamrec.Error, OSError) as error:
+            except (streamrec.Error, OSError, ValueError) as error:
                 results.append({"path": entry.path, "error": describe_error(error)})
                 note(f"error: {describe_error(error)}")
             finished, current = finished + (entry.size or 0), 0
@@ -79,3 +85,13 @@ def index(
         emit_table(["records", "file"], indexed)
     if len(indexed) < len(results):
         raise typer.Exit(BAD_DATA)
+
+
+def _holds_other_data(path: str) -> bool:
+    from streamrec.records._index import MAGIC
+
+    if not os.path.isfile(path):
+        return False
+    with open(path, "rb") as file:
+        start = file.read(256)
+    return not (start.startswith(MAGIC) or re.fullmatch(rb"[0-9\s]*", start))

@@ -10,7 +10,14 @@ from typing import Annotated, Any
 import typer
 
 import streamrec
-from streamrec.cli._options import SchemaFlag, Sources, decoder_from, reader_flags, size_option
+from streamrec.cli._options import (
+    MaxTensorSizeFlag,
+    SchemaFlag,
+    Sources,
+    decoder_from,
+    reader_flags,
+    size_option,
+)
 from streamrec.cli._output import WRONG_CALL, JsonFlag, counted, emit, emit_json, fail, human_size, note
 from streamrec.cli._progress import reading_progress
 
@@ -30,6 +37,7 @@ def ingest(
     to: Annotated[str, typer.Option(metavar="DEST", help="The folder or bucket URL that gets the parts.")],
     part_format: Annotated[Format, typer.Option("--format", help="The parts' format.")] = Format.safetensors,
     schema: SchemaFlag = None,
+    max_tensor_size: MaxTensorSizeFlag = None,
     commit_interval: Annotated[
         float | None, typer.Option(metavar="SECONDS", help="Commit at least this often.")
     ] = None,
@@ -44,6 +52,23 @@ def ingest(
     provenance: Annotated[
         bool, typer.Option("--provenance", help="Add the columns _path and _offset.")
     ] = False,
+    max_latency: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="With --follow: write a short batch after this.")
+    ] = None,
+    sink_timeout: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="Deadline for one write or commit to DEST.")
+    ] = None,
+    sink_retries: Annotated[int | None, typer.Option(metavar="N", help="Retries when DEST fails.")] = None,
+    lock: Annotated[
+        str | None, typer.Option(metavar="auto|lease", help="lease: for mounts whose file locks do not work.")
+    ] = None,
+    lease_timeout: Annotated[
+        float | None,
+        typer.Option(metavar="SECONDS", help="Take over from a writer that is silent this long."),
+    ] = None,
+    spool_dir: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Where a part is built before it is published.")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Write every record to DEST exactly once. Run again, it goes on where it stopped.
@@ -52,16 +77,16 @@ def ingest(
     """
     import asyncio
 
-    sink_options: dict[str, Any] = {} if part_size is None else {"part_size": part_size}
+    sink_options = _given(part_size=part_size, lock=lock, lease_timeout=lease_timeout, spool_dir=spool_dir)
     if to_compression is not None:
         if part_format is Format.safetensors:
             fail("safetensors parts are never compressed: leave out --to-compression", WRONG_CALL)
         sink_options["compression"] = None if to_compression == "none" else to_compression
     sinks = {Format.safetensors: "Safetensors", Format.parquet: "Parquet", Format.tfrecord: "TFRecord"}
     sink = getattr(streamrec.sinks, sinks[part_format])(to, **sink_options)
-    given = {"commit_interval": commit_interval, "start_from": start_from, "batch_size": batch_size}
-    options |= {name: value for name, value in given.items() if value is not None}
-    stats, decoder = options["stats"], decoder_from(schema)
+    options |= _given(commit_interval=commit_interval, start_from=start_from, batch_size=batch_size)
+    options |= _given(max_latency=max_latency, sink_timeout=sink_timeout, sink_retries=sink_retries)
+    stats, decoder = options["stats"], decoder_from(schema, max_tensor_size)
 
     async def run() -> bool:
         stop, loop = asyncio.Event(), asyncio.get_running_loop()
@@ -80,7 +105,12 @@ def ingest(
         return stop.is_set()
 
     with reading_progress("Ingesting", stats):
-        stopped = asyncio.run(run())
+        try:
+            stopped = asyncio.run(run())
+        except streamrec.DecodeError as error:
+            if schema is not None or error.feature is not None:
+                raise
+            fail(f"{error} (on the command line: --schema, with the output of `streamrec schema --json`)")
     if stopped and not options.get("follow"):
         note("stopped early, after a commit: run the same command to go on")
     if as_json:
@@ -89,3 +119,7 @@ def ingest(
     skips = f", {counted(stats.skips, 'skip')}" if stats.skips else ""
     amount = f"{counted(stats.records, 'new record')} ({human_size(stats.bytes)}{skips})"
     emit(f"{amount} ingested in {stats.seconds:.1f} s, {counted(stats.commits, 'commit')}")
+
+
+def _given(**flags: Any) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value is not None}

@@ -6,6 +6,7 @@ import contextlib
 import importlib
 import io
 import logging
+import os
 import sys
 from typing import Annotated, Any
 
@@ -41,6 +42,10 @@ _STYLE: dict[str, Any] = {
 
 
 class _Commands(TyperGroup):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self.commands = dict.fromkeys(_COMMANDS, self)  # Typer suggests these names for a mistyped one.
+
     def list_commands(self, ctx: Any) -> list[str]:
         return list(_COMMANDS)
 
@@ -101,8 +106,19 @@ def _root(
     """Read, check and convert TFRecord files and TensorFlow's model files, without TensorFlow."""
 
 
+def _stand_in_for_closed_streams() -> None:
+    """Python makes a closed stream None. With these, using stdin or stdout is an ordinary OSError."""
+    if sys.stdin is None:
+        sys.stdin = os.fdopen(os.open(os.devnull, os.O_WRONLY), "r")
+    if sys.stdout is None:
+        sys.stdout = os.fdopen(os.open(os.devnull, os.O_RDONLY), "w")
+    if sys.stderr is None:
+        sys.stderr = os.fdopen(os.open(os.devnull, os.O_WRONLY), "w")
+
+
 def main() -> None:
     """Run the command line."""
+    _stand_in_for_closed_streams()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     # Only for want of another handler, so that `serve` can set up its own logs.

@@ -19,11 +19,11 @@ if TYPE_CHECKING:
 
 Sources = Annotated[
     list[str],
-    typer.Argument(metavar="SRC...", help="Files, globs, folders, name@N, URLs, or - for stdin."),
+    typer.Argument(metavar="SRC", help="Files, globs, folders, name@N, URLs, or - for stdin."),
 ]
 SchemaFlag = Annotated[
     str | None,
-    typer.Option("--schema", metavar="FILE", help="Decode as this file, from `schema --json`, says."),
+    typer.Option("--schema", metavar="FILE", help="Decode with this output of `schema --json`."),
 ]
 
 
@@ -48,6 +48,11 @@ def size_option(help_text: str, *names: str) -> Any:
     return typer.Option(*names, parser=parse_size, metavar="SIZE", help=help_text)
 
 
+MaxTensorSizeFlag = Annotated[
+    int | None, size_option("With a --schema of tensors or events: bound on values that are filled in.")
+]
+
+
 def _flag(kind: Any, metavar: str, help_text: str, **settings: Any) -> Any:
     return Annotated[kind | None, typer.Option(metavar=metavar, help=help_text, **settings)]
 
@@ -65,7 +70,9 @@ _FLAGS: dict[str, Any] = {
         bool | None, typer.Option("--verify/--no-verify", help="Check payload CRCs (default).")
     ],
     "on_error": _flag(
-        str, "raise|skip|skip_file", "At damage: stop (default), skip it, or skip the file's rest."
+        str,
+        "raise|skip|skip_file",
+        "At damage: stop, skip it, or skip the file's rest. Default: raise; in verify, skip.",
     ),
     "max_errors": _flag(int, "N", "Stop after more than N skips."),
     "include": _flag(list[str], "GLOB", "In folders, read only names that match. May be repeated."),
@@ -96,6 +103,8 @@ def reader_flags(*, without: tuple[str, ...] = FOLLOWING) -> Callable[[Callable[
     def decorate(command: Callable[..., None]) -> Any:
         @functools.wraps(command)
         def run(**arguments: Any) -> None:
+            if arguments["sources"].count("-") > 1:
+                fail("- is given twice, and stdin can be read only once", WRONG_CALL)
             given = {name: arguments.pop(name) for name in names}
             options = {name: value for name, value in given.items() if value is not None and value != []}
             command(options={"stats": streamrec.Stats(), "on_skip": _note_skip, **options}, **arguments)
@@ -117,9 +126,14 @@ def _note_skip(skip: Skip) -> None:
     note(f"skipped {skip}")
 
 
-def decoder_from(schema: str | None) -> Any:
+def decoder_from(schema: str | None, max_tensor_size: int | None) -> Any:
     """The decoder that `--schema` names."""
     try:
-        return None if schema is None else streamrec.load_schema(schema)
+        decoder: Any = None if schema is None else streamrec.load_schema(schema)
     except (OSError, ValueError) as error:
         fail(f"--schema {describe_error(error)}", WRONG_CALL)
+    if max_tensor_size is not None:
+        if not hasattr(decoder, "max_tensor_size"):
+            fail("--max-tensor-size needs a --schema of tensors or events", WRONG_CALL)
+        decoder.max_tensor_size = max_tensor_size
+    return decoder

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from streamrec.cli._output import human_size
+from streamrec.cli._output import counted, human_size
 from streamrec.decode._identify import Field, PayloadType, feature_values
 
 Row = tuple[str, str, str]  # A name, a type and the values in short.
@@ -72,7 +72,7 @@ def payload_rows(payload_type: PayloadType, content: Any) -> Iterator[Row]:
             steps = [feature_values(step) for step in found.feature]
             dtypes = "|".join(sorted({dtype for dtype, _ in steps if dtype})) or "no kind"
             shown = (f"[{_listed(values, dtype == 'float32')}]" for dtype, values in steps)
-            yield name, f"{dtypes}[{len(steps)} steps]", _joined(shown)
+            yield name, f"{dtypes}[{counted(len(steps), 'step')}]", _joined(shown)
     elif payload_type == "event":
         yield "wall_time", "float64", repr(content[0].wall_time)
         yield "step", "int64", str(content[0].step)
@@ -113,7 +113,7 @@ def brief(value: Any) -> str:
     if isinstance(value, bytes | str):
         return _brief_text(value)
     if isinstance(value, float):
-        return f"{value:.7g}"
+        return repr(value) if 1e7 <= abs(value) < 1e16 else f"{value:.7g}"  # Times keep their seconds.
     return "null" if value is None else str(value)
 
 

@@ -9,7 +9,14 @@ from typing import Annotated, Any
 import typer
 
 import streamrec
-from streamrec.cli._options import FOLLOWING, SchemaFlag, Sources, decoder_from, reader_flags
+from streamrec.cli._options import (
+    FOLLOWING,
+    MaxTensorSizeFlag,
+    SchemaFlag,
+    Sources,
+    decoder_from,
+    reader_flags,
+)
 from streamrec.cli._output import WRONG_CALL, emit, emit_json, emit_table, fail, flush
 from streamrec.cli._progress import reading_progress
 
@@ -32,11 +39,12 @@ def head(
         int, typer.Option("-n", "--limit", min=0, metavar="N", help="How many records to show.")
     ] = 10,
     schema: SchemaFlag = None,
+    max_tensor_size: MaxTensorSizeFlag = None,
     raw: RawFlag = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print whole values, as JSON lines.")] = False,
 ) -> None:
     """Show the first records, whatever they hold."""
-    _show(sources, {**options, "limit": records}, schema, raw, as_json)
+    _show(sources, {**options, "limit": records}, schema, max_tensor_size, raw, as_json)
 
 
 @reader_flags(without=())
@@ -44,6 +52,7 @@ def cat(
     sources: Sources,
     options: dict[str, Any],
     schema: SchemaFlag = None,
+    max_tensor_size: MaxTensorSizeFlag = None,
     raw: RawFlag = False,
     as_json: Annotated[
         bool, typer.Option("--json/--table", help="JSON lines, or tables with long values shortened.")
@@ -52,16 +61,24 @@ def cat(
     """Print every record, as JSON lines."""
     bar = contextlib.nullcontext() if sys.stdout.isatty() else reading_progress("Reading", options["stats"])
     with bar:
-        _show(sources, options, schema, raw, as_json)
+        _show(sources, options, schema, max_tensor_size, raw, as_json)
 
 
-def _show(sources: list[str], options: dict[str, Any], schema: str | None, raw: bool, as_json: bool) -> None:
+def _show(
+    sources: list[str],
+    options: dict[str, Any],
+    schema: str | None,
+    max_tensor_size: int | None,
+    raw: bool,
+    as_json: bool,
+) -> None:
     if schema is not None and raw:
         fail("--raw and --schema cannot go together", WRONG_CALL)
+    decoder = decoder_from(schema, max_tensor_size)
     if schema is None:
         _show_payloads(sources, options, raw, as_json)
     else:
-        _show_decoded(sources, options, decoder_from(schema), as_json)
+        _show_decoded(sources, options, decoder, as_json)
 
 
 def _show_payloads(sources: list[str], options: dict[str, Any], raw: bool, as_json: bool) -> None:

@@ -1,6 +1,7 @@
 import gzip
 import os
 import pty
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 import streamrec as sr
 from streamrec import _proto
 from streamrec.cli._options import parse_size
-from tests.support.commands import run, run_process, start, strict_json
+from tests.support.commands import COMMAND, run, run_process, start, strict_json
 from tests.support.datasets import example, numbered, sequence_example, write_numbered
 from tests.support.frames import flip, frame, frames
 
@@ -188,3 +189,43 @@ def test_every_file_of_the_corpus(corpus, expected):
             assert types == {"message"}, name
         elif "features" in facts:
             assert types == {"example"}, name
+
+
+def test_a_mistyped_command_gets_a_suggestion():
+    assert "Did you mean 'count'" in run("cont", status=2).stderr
+
+
+def test_stdin_is_read_once_at_most():
+    assert "given twice" in run("count", "-", "-", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("closed", "status", "stdout", "error"),
+    [(0, 1, b"", b"error: "), (1, 1, b"", b"error: "), (2, 0, b"1\n", b"")],
+)
+def test_a_closed_standard_stream(tmp_path, closed, status, stdout, error):
+    path = tmp_path / "f"
+    path.write_bytes(flip(frames([b"bad", b"good"]), 13))
+    arguments = ["count", path if closed else "-", "--on-error", "skip"]
+    script = ["sh", "-c", f'exec "$@" {closed}>&-', "sh", *COMMAND, *arguments]
+    result = subprocess.run(script, capture_output=True, timeout=60)
+    assert (result.returncode, result.stdout) == (status, stdout)
+    assert error in result.stderr
+    assert b"Traceback" not in result.stderr
+
+
+def test_the_flag_that_a_tensor_limit_names_exists(tmp_path):
+    tensor = _proto.TensorProto(dtype=1, tensor_shape={"dim": [{"size": 100}]}, float_val=[2])
+    path, schema = write(tmp_path / "f", tensor.SerializeToString()), tmp_path / "schema.json"
+    schema.write_text(run("schema", path, "--json").stdout)
+    for command in (["head"], ["cat"], ["ingest", "--to", tmp_path / "out"]):
+        call = [*command, path, "--schema", schema, "--max-tensor-size"]
+        assert "--max-tensor-size" in run(*call, 10, status=1).stderr
+        run(*call, 400)
+    assert "needs a --schema" in run("cat", path, "--max-tensor-size", 1, status=2).stderr
+
+
+def test_a_decoded_time_keeps_its_seconds(tmp_path):
+    path = write(tmp_path / "f", _proto.Event(wall_time=1700000001.5, step=1).SerializeToString())
+    (tmp_path / "schema.json").write_text(run("schema", path, "--json").stdout)
+    assert "1700000001.5" in run("head", path, "--schema", tmp_path / "schema.json").stdout

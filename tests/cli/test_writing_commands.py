@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 
 import streamrec as sr
 from tests.support.commands import run, run_process, start, strict_json
-from tests.support.datasets import numbered, write_numbered
+from tests.support.datasets import numbered, sequence_example, write_numbered
 from tests.support.frames import flip, frame, frames
 
 
@@ -177,3 +177,49 @@ def test_a_signal_commits_what_no_interval_has(out):
         process.terminate()
         assert process.wait(30) == 0
         assert len(payloads(out)) == strict_json(process.stdout.read())["rows_written"] > 0
+
+
+@pytest.mark.parametrize("index_format", ["streamrec", "dali"])
+def test_index_replaces_only_an_index(source, out, index_format):
+    first, _, last = sorted(source.iterdir())
+    before = last.read_bytes()
+    assert "not an index" in run("index", first, "--format", index_format, "--to", last, status=2).stderr
+    assert last.read_bytes() == before
+    for path in (first, last):
+        run("index", path, "--format", index_format, "--to", out / "index")
+    with sr.RecordFile(last, index=out / "index") as file:
+        assert len(file) == 6
+
+
+def test_a_dali_index_goes_on_past_a_compressed_file(source):
+    (source / "a.gz").write_bytes(gzip.compress(frame(b"x")))
+    assert "uncompressed" in run("index", source, "--format", "dali", status=1).stderr
+    assert (source / "part-2.tfrecord.idx").exists()
+    run("index", source, "--compression", "nonsense", status=2)
+
+
+def test_convert_warns_of_the_shards_of_an_earlier_split(source, out):
+    assert not run("convert", source, "--to", out / "a[1]@3.gz").stderr
+    assert "3 files of another split" in run("convert", source, "--to", out / "a[1]@2.gz").stderr
+    assert not run("convert", source, "--to", out / "b@2.gz").stderr
+
+
+@pytest.mark.parametrize(
+    ("flag", "good", "bad"),
+    [
+        ("--lock", "lease", "none"),
+        ("--lease-timeout", 5, -1),
+        ("--sink-timeout", 60, -1),
+        ("--sink-retries", 0, -1),
+        ("--max-latency", 0, -1),
+    ],
+)
+def test_ingest_passes_on_its_flags(source, out, flag, good, bad):
+    assert flag[2:].replace("-", "_") in run("ingest", source, "--to", out, flag, bad, status=2).stderr
+    report = run("ingest", source, "--to", out, flag, good, "--spool-dir", out.parent, "--json").stdout
+    assert strict_json(report)["rows_written"] == 10
+
+
+def test_ingest_says_how_to_read_other_messages(tmp_path, out):
+    (tmp_path / "f").write_bytes(frame(sequence_example({"id": [1]}, xy=[[1.0]])))
+    assert "--schema" in run("ingest", tmp_path / "f", "--to", out, status=1).stderr
