@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections import deque
 from typing import Any
@@ -12,6 +13,8 @@ from typing import Any
 import anyio
 import numpy as np
 from anyio.abc import TaskGroup
+
+from streamrec.storage._retry import Policy
 
 Buffer = Any  # Anything contiguous with the buffer protocol, which has no type before Python 3.12.
 
@@ -273,9 +276,16 @@ class ForwardReader(ReadAhead):
     """Reads with one request at a time. Requests grow while the reader goes straight on."""
 
     def __init__(
-        self, *, buffer_size: int, read_ahead: int, tasks: TaskGroup, window: Window | None = None
+        self,
+        policy: Policy,
+        *,
+        buffer_size: int,
+        read_ahead: int,
+        tasks: TaskGroup,
+        window: Window | None = None,
     ) -> None:
         super().__init__(read_ahead=read_ahead, tasks=tasks, window=window)
+        self._policy = policy
         self._first = buffer_size
 
     @abstractmethod
@@ -294,10 +304,12 @@ class ForwardReader(ReadAhead):
                 desired, size = self._first, min(size, self._first)
             elif not self._needs_fetching(offset, size):
                 return
+            started = time.monotonic()
             expected = await self._fetch_one(offset, size)
             if expected == offset:
                 return self._push_end(offset)
-            desired = min(desired * 4, _LARGEST_READ)
+            brisk = time.monotonic() - started < self._policy.brisk_seconds
+            desired = min(desired * 4, _LARGEST_READ) if brisk else max(size // 2, self._first)
 
     async def _fetch_one(self, offset: int, size: int) -> int:
         if self.size is not None and offset <= self.size:  # Spare a small file a large buffer.

@@ -32,9 +32,8 @@ class LocalInput(ForwardReader):
         tasks: TaskGroup,
         window: Window | None,
     ) -> None:
-        super().__init__(buffer_size=buffer_size, read_ahead=read_ahead, tasks=tasks, window=window)
+        super().__init__(policy, buffer_size=buffer_size, read_ahead=read_ahead, tasks=tasks, window=window)
         self._path = path
-        self._policy = policy
         self._calls = Calls(path, policy.timeout)
         self._identity = Identity()
         self._file: Descriptor | None = None
@@ -93,6 +92,8 @@ class LocalInput(ForwardReader):
         return await retrying(lambda: self._read_once(offset, size), self._policy, self._path)
 
     async def _read_once(self, offset: int, size: int) -> Buffer:
+        if self._file is None:  # After a failure, which the size may have caused.
+            size = min(size, self._first)
         file = self._file or await self._open()
         file.offset = offset
         buffer = _kernel.allocate(size)  # Each try has its own: an abandoned read may still write to it.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import errno
 import os
+import time
 from collections import deque
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 MAX_RANGE = 8 << 20
 MAX_REQUESTS = 8
+_FULL_SPEED = 4
 
 
 class _Object:
@@ -117,6 +119,7 @@ class RemoteFile(RandomFile):
 class _Request(NamedTuple):
     offset: int
     size: int
+    started: float
     reply: asyncio.Task[Buffer]
 
 
@@ -149,11 +152,11 @@ class RemoteInput(ReadAhead):
 
     async def _fetch(self) -> None:
         requests: deque[_Request] = deque()
-        straight = 0  # Replies since the reader last jumped.
+        straight = 0  # Brisk replies since the reader last jumped.
         try:
             while True:
                 largest = min(MAX_RANGE, max(self._first, self._read_ahead // MAX_REQUESTS))
-                size = min(self._first << 2 * min(straight, 8), largest)
+                size = min(self._first << 2 * straight, largest)
                 size = min(size, self._read_ahead // 2) if requests else await self._room(size)
                 wanted = self._wanted()
                 if requests and not requests[0].offset <= wanted < requests[-1].offset + requests[-1].size:
@@ -163,10 +166,10 @@ class RemoteInput(ReadAhead):
                 self._ask(requests, wanted, size, min(4 * straight, MAX_REQUESTS))
                 offset = requests[0].offset
                 count = self._accept(offset, await requests[0].reply)
-                requests.popleft()
+                brisk = time.monotonic() - requests.popleft().started < self._policy.brisk_seconds
                 if not count or offset + count == self._object.size:
                     return self._push_end(offset + count)
-                straight += 1
+                straight = min(straight + 1, _FULL_SPEED) if brisk else straight // 2
         finally:
             _abandon(requests)
 
@@ -183,7 +186,9 @@ class RemoteInput(ReadAhead):
                 and offset + size - self.position <= self._read_ahead
             ):
                 return
-            requests.append(_Request(offset, size, asyncio.create_task(self._get(offset, size))))
+            requests.append(
+                _Request(offset, size, time.monotonic(), asyncio.create_task(self._get(offset, size)))
+            )
 
     async def aclose(self) -> None:
         await super().aclose()

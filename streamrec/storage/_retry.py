@@ -56,6 +56,11 @@ class Policy:
     retries: int | None = _DEFAULT_RETRIES
     on_retry: Callable[[str, OSError], None] | None = None
 
+    @property
+    def brisk_seconds(self) -> float:
+        """Requests grow only while they take less, or on a thin link they would outgrow the deadline."""
+        return (self.timeout or 60) / 16
+
     def pause_after(self, error: OSError, attempt: int, path: str) -> float:
         """Seconds to wait after failure number `attempt`, from 0. Raises `error` if it is the last."""
         # A mount that has failed is an empty folder while it is mounted again.

@@ -80,11 +80,10 @@ class SeekableInput(ForwardReader):
     def __init__(
         self, file: FileObject, path: str, policy: Policy, *, buffer_size: int, tasks: TaskGroup
     ) -> None:
-        super().__init__(buffer_size=buffer_size, read_ahead=2 * buffer_size, tasks=tasks)
+        super().__init__(policy, buffer_size=buffer_size, read_ahead=2 * buffer_size, tasks=tasks)
         self.size = file.size
         self._file = file
         self._path = path
-        self._policy = policy
         self._calls = Calls(path, policy.timeout, part=id(file))
 
     async def _read(self, offset: int, size: int) -> Buffer:

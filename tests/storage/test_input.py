@@ -5,6 +5,7 @@ import io
 import os
 import random
 import threading
+import time
 from itertools import pairwise
 
 import aiofiles
@@ -73,6 +74,13 @@ async def test_a_mount_gets_forward_reads_that_grow_within_the_bound(path, mount
         await read(file)
     assert [size for *_, size in mount.reads[:4]] == [4096, 16384, 32768, 32768]
     assert all(b[1] == min(a[1] + a[2], len(DATA)) for a, b in pairwise(mount.reads))
+
+
+async def test_reads_on_a_thin_link_do_not_outgrow_the_deadline(path, mount):
+    mount.fault = lambda name, offset: time.sleep(mount.reads[-1][2] / 50_000)
+    async with opened(path, Policy(timeout=1, retries=0), read_ahead=1 << 20) as file:
+        assert await read(file, 25_000) == DATA[:25_000]
+    assert {size for *_, size in mount.reads} == {4096}
 
 
 async def test_a_cold_file_returns_to_cached_reads(path, mount):
