@@ -40,4 +40,5 @@ def status(
     if rows:
         emit_table(_COLUMNS, rows)
     by_state = "".join(f", {count:,} {state}" for state, count in sorted(states.items()))
-    emit(f"{counted(records, 'record')} in {counted(parts, 'part')}; {counted(len(files), 'file')}{by_state}")
+    written = f"; {counted(parts, 'part')} here" if parts else ""
+    emit(f"{counted(records, 'record')} read{written}; {counted(len(files), 'file')}{by_state}")

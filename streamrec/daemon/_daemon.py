@@ -71,6 +71,8 @@ class Daemon:
                     tasks.start_soon(pipeline.run, self._stop)
                 while not self._stop.is_set():
                     self._heartbeat = time.monotonic()
+                    for pipeline in self._pipelines:
+                        pipeline.announce_readiness()
                     with anyio.move_on_after(1):
                         await self._stop.wait()
                 _log.info("stopping: committing what has been written")

@@ -30,6 +30,7 @@ class Pipeline:
         self._error: str | None = None
         self._started: float | None = None  # Of the present run.
         self._commits_before = 0
+        self._ready = False
 
     @property
     def failed(self) -> bool:
@@ -65,7 +66,15 @@ class Pipeline:
             with anyio.move_on_after(pause):
                 await stop.wait()
             pause = min(2 * pause, LONGEST_RESTART_SECONDS)
-        _log.info("stopped, with %d rows in %d commits", self.stats.rows_written, self.stats.commits)
+        _log.info("stopped; rows committed: %d", self.stats.rows_written)
+
+    def announce_readiness(self) -> None:
+        """Log that it has become ready. What keeps it from that is logged where it happens."""
+        was_ready, self._ready = self._ready, self.problem is None
+        if self._ready and not was_ready:
+            token = current_pipeline.set(self.name)
+            _log.info("ready")
+            current_pipeline.reset(token)
 
     async def _ingest(self, stop: asyncio.Event) -> None:
         job = self._job

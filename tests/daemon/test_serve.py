@@ -1,4 +1,5 @@
 import json
+import re
 import signal
 import socket
 import subprocess
@@ -78,6 +79,7 @@ def test_signals_commit_and_restarts_repeat_nothing(config, tmp_path):
     with served(config, copying(commit_interval=3600)) as daemon:
         daemon.until_metric("copy", "records_total", 2)
         assert (daemon.get("/readyz"), daemon.get("/healthz")) == ((200, "copy: ok\n"), (200, "ok\n"))
+        daemon.until(lambda: " info [copy] ready\n" in daemon.log)
         assert daemon.get("/other")[0] == 404
         assert daemon.metrics("copy")["rows_committed_total"] == 0
         daemon.stop()
@@ -117,12 +119,17 @@ def test_a_damaged_file_is_quarantined_while_the_rest_flows(config, tmp_path):
         ["bad\\x1b", "quarantined", "1", "17"],
         ["cut", "unfinished", "1", "17"],
     ]
-    assert summary.endswith("4 files, 2 done, 1 quarantined, 1 unfinished")
+    assert re.fullmatch(
+        r"5 records read; \d parts here; 4 files, 2 done, 1 quarantined, 1 unfinished", summary
+    )
 
     with served(config) as daemon:  # The alert holds through a restart, until the file is dealt with.
         daemon.until_metric("copy", "quarantined_files", 1)
-        (tmp_path / "in/bad\x1b").unlink()
+        write_files(tmp_path, ["repaired"], frames([b"3", b"lost", b"after"]))
+        (tmp_path / "repaired").rename(tmp_path / "in/bad\x1b")
+        daemon.until_metric("copy", "rows_committed_total", 2)
         daemon.until_metric("copy", "quarantined_files", 0)
+    assert output(tmp_path / "out") == [b"1", b"2", b"3", b"4", b"6", b"after", b"lost"]
 
 
 def test_a_pipeline_fails_and_recovers_alone(config, tmp_path):
