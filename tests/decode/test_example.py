@@ -194,6 +194,12 @@ def test_no_spec_holds_rows_to_the_first_kind():
     assert [misfit.row for misfit in ExampleDecoder(None).misfits(sr.Bytes(records))] == [*range(40, 80), 81]
 
 
+def test_an_unknown_field_beside_any_value_does_not_make_a_record_foreign():
+    record = field(9) + example({"a": ints(1), "b": ints(2)})
+    assert as_lists(ExampleDecoder(None).decode(sr.Bytes([record]))) == {"a": [[1]], "b": [[2]]}
+    assert ExampleDecoder(None).decode(sr.Bytes([record + example({"a": None, "b": None})])) == {}
+
+
 def test_no_spec_refuses_a_name_that_is_not_utf8():
     record = field(1, field(1, field(1, b"\xff"), field(2, feature(ints(1)))))
     assert "not a valid tf.Example" in refusal(None, [record]).reason

@@ -2,10 +2,10 @@
 """Columns to Examples, in the one form that every parser reads alike: name, value, one packed run."""
 
 cimport cython
-from libc.stdint cimport int64_t, uint8_t, uint64_t
+from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memcpy
 
-from ._bits cimport Cursor, leading_zeros, likely, spread_septets, store64
+from ._bits cimport Cursor, leading_zeros, likely, spread_septets, store32, store64
 from ._memory cimport Vector, discard, extend, reserve, to_array, trim
 from ._spans cimport WORTH_RELEASING, Buffers, Span, Values, span_start
 from ._wire cimport BYTES, DELIMITED, FIRST, FLOAT, INT64, SECOND, Kind
@@ -33,16 +33,23 @@ cdef struct Source:
 
 
 cdef inline Py_ssize_t varint_size(uint64_t value) noexcept nogil:
+    if likely(value < 1 << 28):  # Counting zeros is slow on some x86 CPUs.
+        return 1 + (value >= 1 << 7) + (value >= 1 << 14) + (value >= 1 << 21)
     return (640 - 9 * leading_zeros(value | 1)) >> 6
 
 
 cdef inline Py_ssize_t field_size(Py_ssize_t length) noexcept nogil:
-    return 1 + varint_size(length) + length
+    return length + (2 if likely(length < 0x80) else 1 + varint_size(length))
 
 
 cdef inline uint8_t* put_varint(uint8_t* out, uint64_t value) noexcept nogil:
     cdef Py_ssize_t size = varint_size(value)
-    if likely(size <= 8):
+    cdef uint32_t word = <uint32_t>value
+    if likely(value < 1 << 28):
+        word += 3 * (word & 0x0FFFC000U)  # The same as spread_septets, in fewer steps.
+        word += word & 0x3F803F80U
+        store32(out, word | 0x00808080U >> (32 - 8 * size))
+    elif size <= 8:
         store64(out, spread_septets(value) | 0x0080808080808080ULL >> (64 - 8 * size))
     else:
         store64(out, spread_septets(value) | 0x8080808080808080ULL)
@@ -107,6 +114,7 @@ cdef class Encoder:
     cdef int put_entry(self, const Source* source, Py_ssize_t row) except -1 nogil:
         cdef Py_ssize_t i, start = source.splits[row], stop = source.splits[row + 1], length = 0, list_size = 0
         cdef const Span* spans = <const Span*>source.values
+        cdef const uint64_t* numbers = <const uint64_t*>source.values
         cdef Cursor packed = NULL
         cdef uint8_t* out
         if not 0 <= start <= stop <= source.count:
@@ -120,7 +128,7 @@ cdef class Encoder:
         else:
             packed = out = reserve(&self.varints, 10 * (stop - start) + SLACK)
             for i in range(start, stop):
-                out = put_varint(out, (<const uint64_t*>source.values)[i])
+                out = put_varint(out, numbers[i])
             length = out - packed
         if length:
             list_size = field_size(length)

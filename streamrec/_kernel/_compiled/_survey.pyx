@@ -158,7 +158,7 @@ cdef class Survey:
                 if part.names.count == MAX_FEATURES:
                     return TOO_MANY_FEATURES
                 number = add_name(&part.names, name)
-                (<Seen*>extend(&part.seen, sizeof(Seen)))[0] = Seen(NO_KIND, NO_KIND, -1, entry.value)
+                (<Seen*>extend(&part.seen, sizeof(Seen)))[0] = Seen(NO_KIND, NO_KIND, -1, Cell(NULL, 0))
             seen = <Seen*>part.seen.data + number
             seen.value = entry.value
             if seen.row != row:

@@ -44,8 +44,7 @@ def _add_record(
         if len(kinds) + sum(name not in kinds for name in new) > MAX_FEATURES:
             return Fault(row, Problem.TOO_MANY_FEATURES)
     looks_foreign = features.looks_foreign or steps.looks_foreign or has_unknown_fields(record)
-    has_values = any(any(parts) for part in (features, steps) for parts in part.entries.values())
-    if looks_foreign and not has_values:
+    if looks_foreign and not (features.has_values or steps.has_values):
         return Fault(row, Problem.FOREIGN)
     for name in (*found[0], *found[1]):
         name.decode()

@@ -19,6 +19,7 @@ class Map(NamedTuple):
 
     entries: dict[bytes, list[bytes]]
     looks_foreign: bool
+    has_values: bool  # Those that a later entry replaces count too.
 
 
 @functools.cache
@@ -61,13 +62,15 @@ def read_map(parts: Iterable[bytes]) -> Map:
     """Read serialized Features or FeatureLists."""
     outer = layer(*parts)
     entries = {}
+    has_values = False
     looks_foreign = bool(outer.second) or has_unknown_fields(outer)
     for entry in map(layer, outer.first):
         name = entry.first[-1] if entry.first else b""
         entries[name] = list(entry.second)
+        has_values |= any(entry.second)
         # In a message that wraps Examples, what stands in the place of a name is a message itself.
         looks_foreign |= has_unknown_fields(entry) or (name.startswith(b"\n") and not entry.second)
-    return Map(entries, looks_foreign)
+    return Map(entries, looks_foreign, has_values)
 
 
 def read_feature(parts: Iterable[bytes]) -> tuple[int, Any]:
