@@ -27,6 +27,9 @@ class Error(Exception):
         self.index = index
 
     def __str__(self) -> str:
+        if self.path is None and "Traceback (most recent call last):\n" in self.reason:
+            # A DataLoader raises a worker's error again, with the whole traceback as its message.
+            return "\n".join(map(printable, self.reason.split("\n")))
         numbers = (("record", self.index), ("offset", self.offset))
         place = " at ".join(f"{label} {value}" for label, value in numbers if value is not None)
         return printable(": ".join(part for part in (self.path, place, self.reason) if part))

@@ -19,7 +19,7 @@ _C = TypeVar("_C", bound="Cursor")
 Identity = Mapping[str, object]
 Change = tuple[str, FileProgress | None]
 
-# A ledger keeps the content that last lost its name to other content under that name plus this suffix.
+# Ends the key of a ledger line whose name has gone to other content. No path holds it.
 DISPLACED = "\0"
 
 

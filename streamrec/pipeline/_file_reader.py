@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import math
 import sys
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple, Self
-
-import anyio
 
 from streamrec import _kernel
 from streamrec._errors import DataLossError, Error, LimitError, printable
@@ -17,7 +17,7 @@ from streamrec._threads import io_pool
 from streamrec.pipeline._channel import Channel
 from streamrec.pipeline._options import Options
 from streamrec.pipeline._place import Place
-from streamrec.pipeline._reading import Flow, Meter
+from streamrec.pipeline._reading import Flow, Later, Meter
 from streamrec.pipeline._sprint import Sprint
 from streamrec.pipeline._steps import FOOTER, Chunk, File, before_last_frame
 from streamrec.records._bundle import Bundle, Position, Signal, Skip
@@ -26,7 +26,7 @@ from streamrec.records._index import Index, load_index
 from streamrec.records._reader import FrameReader
 from streamrec.storage._entry import Entry
 from streamrec.storage._input import Input, open_input
-from streamrec.storage._retry import FileChanged, within
+from streamrec.storage._retry import FileChanged, StorageTimeout, within
 
 _log = logging.getLogger("streamrec")
 
@@ -96,7 +96,6 @@ class FileReader:
         self._sprint = Sprint(flow, channel)
         self._has_read = False
         self._reread_until: float = -1  # Damage before this offset has been read twice.
-        self._settled = not flow.options.follow
 
     async def __aenter__(self) -> Self:
         await self._channel.reserve(0)  # No file is opened while there is no room for what it holds.
@@ -128,7 +127,8 @@ class FileReader:
         """Let the file's index, if it has one, shorten the way to a place."""
         if self.entry.location is not None:
             loading = io_pool.run(load_index, self.entry.location)
-            self._index = await within(self._options.io_timeout, self.entry.path, loading)
+            with contextlib.suppress(StorageTimeout):  # Checking it can mean reading a huge file whole.
+                self._index = await within(self._options.io_timeout, self.entry.path, loading)
 
     def start_at(self, place: Place, *, salvage: bool = False) -> None:
         if self._input.position:
@@ -160,11 +160,15 @@ class FileReader:
             if await self._replay(place, thorough):
                 return True
             await self._reopen()
-            return await self._replay(place, thorough)
+            verdict = await self._replay(place, thorough)
+            if verdict is None and thorough and place.last_size:
+                verdict = await self._replay(place, False)  # Records that rotted after use prove nothing.
+            return bool(verdict)
         finally:
             self.release()
 
-    async def _replay(self, place: Place, thorough: bool) -> bool:
+    async def _replay(self, place: Place, thorough: bool) -> bool | None:
+        """None where new damage is in the way."""
         if not thorough and not place.last_size:
             self.start_at(place)
             return True
@@ -177,10 +181,10 @@ class FileReader:
                 reached = item.place_after(rows - 1)
                 if rows < len(item):
                     self._ahead.append(item.cut(rows, len(item)))
-            elif isinstance(item, Gap):
+            elif isinstance(item, Gap) and place.gaps:
                 reached = self._place = item.place
             else:
-                return False
+                return None if _damaged_at(item) is not None else False
         same_frame = not place.last_size or reached.last_crc == place.last_crc
         return same_frame and (reached.offset, reached.digest) == (place.offset, place.digest)
 
@@ -197,9 +201,11 @@ class FileReader:
 
     async def next(self, stop: int | None = None) -> Item:
         """The next item. `stop` is the offset beyond which the caller will want no more."""
+        before = self._place
         if self._sprint.is_on:
             self.release()
-            if (bundle := await self._sprint.next(self._place)) is not None:
+            if (bundle := await self._sprint.next(before)) is not None:
+                self._refuse_overwritten(before)
                 return self._take_sprinted(bundle)
             self.start_at(self._place)
         item = await self._confirmed(self._read)
@@ -208,6 +214,7 @@ class FileReader:
             # Reading such a file ahead of its turn would only push the current one out of the CPU's cache.
             self._channel.eager = not is_cached
             if is_cached:
+                self._refuse_overwritten(before)
                 stop = min(stop or sys.maxsize, self._input.size or 0)
                 self._sprint.consider(
                     self._input.read_cached, self._place.offset, stop, self._place.last_size
@@ -282,7 +289,8 @@ class FileReader:
     async def _reread(self, call: Callable[[], Item], offset: int) -> Item:
         compressed = self.frames.codec != PLAIN
         self.release()
-        await self._let_writer_finish(compressed)
+        if self._options.follow:
+            await self._let_writer_finish(offset, compressed)
         await self._reopen()
         if not await self.catch_up(self._place):
             raise FileChanged.at(self.entry.path)
@@ -297,19 +305,25 @@ class FileReader:
             )
         return item
 
-    async def _let_writer_finish(self, compressed: bool) -> None:
+    async def _let_writer_finish(self, offset: int, compressed: bool) -> None:
         """A follower on a network mount can see zeros where the writer's blocks have not arrived yet."""
-        if self._settled:
-            return
-        self._settled = True
-        size, waited = self.entry.size or 0, 0.0
-        pause = min(_SETTLE_SECONDS, self._options.tail_timeout)
-        while waited < self._options.tail_timeout:
-            await anyio.sleep(pause)
-            waited += pause
-            await self._reopen()
-            if compressed or await self._stored_bytes(max(0, size - FOOTER), size) != bytes(FOOTER):
-                return
+        seen, size, now = self._flow.damage_seen, self.entry.size or 0, time.monotonic()
+        if self.entry.name not in seen or (
+            offset >= seen[self.entry.name][0] and size > seen[self.entry.name][0]
+        ):
+            seen[self.entry.name] = size, now
+        patience = self._options.tail_timeout
+        if compressed or await self._stored_bytes(max(0, size - FOOTER), size) != bytes(FOOTER):
+            patience = min(patience, _SETTLE_SECONDS)
+        if (left := seen[self.entry.name][1] + patience - now) > 0:
+            raise Later(min(left, _SETTLE_SECONDS))
+
+    def _refuse_overwritten(self, before: Place) -> None:
+        """An open file that is rewritten in place may well have a frame wherever the old content had one."""
+        footer = bytearray(FOOTER)
+        is_read = before.last_size and self._input.read_cached(before.offset - FOOTER, footer) == FOOTER
+        if is_read and int.from_bytes(footer, "little") != before.last_crc:
+            raise FileChanged.at(self.entry.path)
 
     async def _advance(self, call: Callable[[], Item]) -> Item:
         """Call the frame reader on a worker until it has something to say.

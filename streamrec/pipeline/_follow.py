@@ -18,8 +18,7 @@ from streamrec.pipeline._file_reader import FileReader
 from streamrec.pipeline._ledger_reading import LedgerReading
 from streamrec.pipeline._place import FileProgress, Place
 from streamrec.pipeline._pump import Pump
-from streamrec.pipeline._reading import Flow
-from streamrec.pipeline._recognize import Later
+from streamrec.pipeline._reading import Flow, Later
 from streamrec.pipeline._small_files import grouped
 from streamrec.pipeline._steps import Mark
 from streamrec.storage._entry import Entry
@@ -107,7 +106,7 @@ class FollowedReading(LedgerReading):
             self._queue(entry.name)
 
     def _queue(self, name: str) -> None:
-        if name not in self._new:
+        if name not in self._new and name not in self._grown:
             (self._grown if name in self._ledger.lines else self._new)[name] = None
         self._arrivals.notify()
 
@@ -146,15 +145,12 @@ class FollowedReading(LedgerReading):
                 )
         self._recognizer.drop_stale()
         stats.files = len(self._ledger.lines) - len(self._ledger.absent) + len(self._new)
+        stats.files_done = max(
+            0, stats.files - len(self._backlog.keys() | self._tails.keys()) - len(stats.quarantined)
+        )
         stats.backlog_files = len(self._backlog)
-        stats.backlog_bytes = sum(map(self._unread_bytes, self._backlog.values()))
+        stats.backlog_bytes = sum(self._unread_bytes(waiting.entry) for waiting in self._backlog.values())
         stats.lag_seconds = now - min((waiting.since for waiting in self._backlog.values()), default=now)
-
-    def _unread_bytes(self, waiting: _Backlog) -> int:
-        size, line = waiting.entry.size or 0, self._ledger.lines.get(waiting.entry.name)
-        if line is None:
-            return size
-        return max(0, size - (line.offset if line.state == "reading" else line.size or 0))
 
     async def _launch(self) -> None:
         while True:
@@ -168,7 +164,7 @@ class FollowedReading(LedgerReading):
             for entry in group:
                 del queue[entry.name]
                 self._visiting.add(entry.name)
-            self._flow.stats.stored_bytes += sum(entry.size or 0 for entry in group)
+            self._flow.stats.stored_bytes += sum(map(self._unread_bytes, group))
             self._flow.files_at_once = min(len(self._backlog), self._flow.options.max_open_files)
             await self._track.start(partial(self._visit_all, group))
 
@@ -176,7 +172,9 @@ class FollowedReading(LedgerReading):
         name = entry.name
         try:
             await self._read(entry, channel)
-        except (Later, FileChanged):
+        except Later as later:
+            self._postpone(name, later.seconds)
+        except FileChanged:
             self._postpone(name, 0.0)
         except OSError as error:
             # A missing file is retried too, until the listing agrees that it has gone.
@@ -231,7 +229,6 @@ class FollowedReading(LedgerReading):
 
     def _note_end(self, entry: Entry, line: FileProgress, reader: FileReader | None) -> None:
         name, stats = entry.name, self._flow.stats
-        stats.files_done += name not in self._recognizer.recent and line.state == "done"
         self._ledger.set(name, line)
         self._recognizer.remember(entry, line, reader.frames if reader else None)
         stats.storage_errors.pop(entry.path, None)

@@ -11,8 +11,8 @@ from streamrec.pipeline._file_reader import FileReader
 from streamrec.pipeline._ledger import Journal, Ledger
 from streamrec.pipeline._place import FileProgress, Place
 from streamrec.pipeline._pump import Pump
-from streamrec.pipeline._reading import Flow, Meter, Reading
-from streamrec.pipeline._recognize import Later, Recognizer, Unchanged
+from streamrec.pipeline._reading import Flow, Later, Meter, Reading
+from streamrec.pipeline._recognize import Recognizer, Unchanged
 from streamrec.pipeline._shard import Piece, by_name
 from streamrec.pipeline._small_files import grouped, is_small, read_group
 from streamrec.pipeline._steps import Chunk, File, Mark, Step
@@ -40,7 +40,7 @@ class LedgerReading(Reading):
         self._changed = [entry for entry in entries if self._has_news(entry)]
         self._flow.files_at_once = max(1, min(len(self._changed), self._flow.options.max_open_files))
         self._flow.stats.files += len(self._changed)
-        self._flow.stats.stored_bytes += sum(entry.size or 0 for entry in self._changed)
+        self._flow.stats.stored_bytes += sum(map(self._unread_bytes, self._changed))
 
     def start(self) -> None:
         self._track = self._flow.track(ordered=self._flow.in_order or self._flow.to_skip > 0)
@@ -77,6 +77,13 @@ class LedgerReading(Reading):
         is_known = line is not None and line.state == "done" and line._version == entry.version
         return self._is_mine(entry.name) and not (is_known and entry.location is not None)
 
+    def _unread_bytes(self, entry: Entry) -> int:
+        """An estimate, in stored bytes."""
+        size, line = entry.size or 0, self._ledger.lines.get(entry.name)
+        if line is None or size < (line.size or 0):
+            return size
+        return size - min(size, line.offset if line.state in ("reading", "quarantined") else line.size or 0)
+
     def _small_size(self, entry: Entry) -> int | None:
         return entry.size if entry.name not in self._ledger.lines and is_small(self._flow, entry) else None
 
@@ -98,7 +105,7 @@ class LedgerReading(Reading):
 
         async def take(position: int, chunks: list[Chunk] | None) -> None:
             entry = entries[position]
-            if chunks is None or self._may_be_renamed(chunks):
+            if chunks is None or self._may_be_renamed(entry, chunks):
                 await self._visit(entry, channel)
                 return
             pump = self._pump(entry, channel, self._flow.origin)
@@ -112,9 +119,11 @@ class LedgerReading(Reading):
         files = [(entry, self._file(entry)) for entry in entries]
         await read_group(self._flow, channel, files, take, digest=True)
 
-    def _may_be_renamed(self, chunks: list[Chunk]) -> bool:
+    def _may_be_renamed(self, entry: Entry, chunks: list[Chunk]) -> bool:
         if not chunks or not self._ledger.knows_head(chunks[0].head):
             return False
+        if self._ledger.may_be_half_a_copy(chunks[0].head, entry.size or 0):
+            return True
         return any(self._ledger.suspects(c.digests.tolist()) for c in chunks if c.digests is not None)
 
     async def _visit(self, entry: Entry, channel: Channel) -> None:
@@ -125,7 +134,8 @@ class LedgerReading(Reading):
                 continue
 
     async def _read(self, entry: Entry, channel: Channel) -> None:
-        meter = Meter(self._flow.stats, 0, entry.size)
+        unread = self._unread_bytes(entry)
+        meter = Meter(self._flow.stats, (entry.size or 0) - unread, None if entry.size is None else unread)
         async with FileReader(self._flow, channel, entry, self._file(entry), digest=True) as reader:
             try:
                 place = await self._recognizer.find_place(reader, channel)

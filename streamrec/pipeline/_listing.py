@@ -61,15 +61,14 @@ class Route:
 
     async def _launch(self, track: Track) -> None:
         # Skipping counts across files, so they are taken one at a time until it is over.
-        begun = 0
-        while self._to_skip and begun < len(self._remaining):
-            skipped = anyio.Event()
-            await track.start(partial(self._read, self._remaining[begun], skipped=skipped))
-            await skipped.wait()
-            begun += 1
-        for group in grouped(self._flow, self._remaining[begun:], self._small_size):
-            alone = self._small_size(group[0]) is None
-            await track.start(partial(self._read, group[0]) if alone else partial(self._read_small, group))
+        for group in grouped(self._flow, self._remaining, self._small_size):
+            skipped = anyio.Event() if self._to_skip else None
+            if self._small_size(group[0]) is None:
+                await track.start(partial(self._read, group[0], skipped=skipped))
+            else:
+                await track.start(partial(self._read_small, group, skipped))
+            if skipped is not None:
+                await skipped.wait()
 
     def _small_size(self, number: int) -> int | None:
         piece = self._pieces[number]
@@ -79,7 +78,7 @@ class Route:
     def _file(self, number: int) -> File:
         return File(self._pieces[number].entry.path, partial(self._move, number))
 
-    async def _read_small(self, numbers: list[int], channel: Channel) -> None:
+    async def _read_small(self, numbers: list[int], skipped: anyio.Event | None, channel: Channel) -> None:
         flow = self._flow
         files = [(self._pieces[number].entry, self._file(number)) for number in numbers]
 
@@ -89,18 +88,26 @@ class Route:
                 await self._read(number, channel)
                 return
             pump = Pump(flow, channel, self._pieces[number], file, flow.origin)
+            while self._to_skip and chunks:
+                chunk = chunks.pop(0)
+                passed = min(len(chunk), self._to_skip)
+                self._to_skip -= passed
+                pump.move(chunk.place_after(passed - 1), passed=passed)
+                chunks[:0] = [chunk.cut(passed, len(chunk))] if passed < len(chunk) else []
             await pump.put_whole(chunks)
             flow.stats.stored_bytes_read += entry.size or 0
             channel.put(Mark(partial(self._finish, number), pump.quarantine))
 
         await read_group(flow, channel, files, take)
+        if skipped is not None:
+            skipped.set()
 
     async def _read(self, number: int, channel: Channel, skipped: anyio.Event | None = None) -> None:
         flow, piece, file = self._flow, self._pieces[number], self._file(number)
         resumed = self._resume_at.get(number)
         pump = Pump(flow, channel, piece, file, resumed or flow.origin)
         async with FileReader(flow, channel, piece.entry, file) as reader:
-            must_walk = skipped is not None or pump.place.offset < piece.start
+            must_walk = self._to_skip > 0 or pump.place.offset < piece.start
             if must_walk or pump.place.offset:
                 await reader.use_index()
             if resumed and not await reader.catch_up(resumed):

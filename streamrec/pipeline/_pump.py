@@ -129,6 +129,8 @@ class Pump:
             raise error
         path = self._file.path
         start = self.place.offset if error.offset is None else error.offset
-        self.quarantine = Skip(path, start, None, error.reason, error)
+        self.quarantine = Skip(
+            path, start, self._piece.end and max(start, self._piece.end), error.reason, error
+        )
         self.state = "quarantined"
         self._flow.stats.quarantined[path] = str(error)

@@ -26,6 +26,13 @@ if TYPE_CHECKING:
     from streamrec.decode._decoder import Decoder
 
 
+class Later(Exception):
+    """A followed file cannot be judged yet. It is looked at again after `seconds`, or at the next poll."""
+
+    def __init__(self, seconds: float = 0.0) -> None:
+        self.seconds = seconds
+
+
 class Flow:
     """One read's settings and shared resources."""
 
@@ -47,6 +54,7 @@ class Flow:
         )
         self.origin = Place(options.offset, numbered=options.offset == 0)
         self.replayable = True
+        self.damage_seen: dict[str, tuple[int, float]] = {}  # In followed files: their size then, and when.
         self.files_at_once = options.max_open_files
         self.in_order = options.ordered or options.limit is not None
         one_by_one = self.in_order and not (options.shuffle or options.follow)

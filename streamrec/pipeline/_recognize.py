@@ -16,12 +16,11 @@ import anyio
 from streamrec._errors import printable
 from streamrec.pipeline._channel import Channel
 from streamrec.pipeline._cursor import DISPLACED, Change
-from streamrec.pipeline._file_reader import FileReader, Gap
+from streamrec.pipeline._file_reader import FileReader, Gap, Item
 from streamrec.pipeline._ledger import Ledger
 from streamrec.pipeline._place import FileProgress, Place
-from streamrec.pipeline._reading import Flow
+from streamrec.pipeline._reading import Flow, Later
 from streamrec.pipeline._steps import Chunk, File
-from streamrec.records._bundle import Signal
 from streamrec.records._reader import FrameReader
 from streamrec.storage._entry import Entry
 
@@ -36,10 +35,6 @@ _GRACE_SECONDS = 2.0  # For a copy to be completed, or its original to be remove
 _MOST_RECENT = 4096
 _MOST_PARKED = 32
 _PARK_SECONDS = 600.0
-
-
-class Later(Exception):
-    """What the file is cannot be told yet."""
 
 
 class Unchanged(Exception):
@@ -68,8 +63,8 @@ class Recognizer:
         self._post = post
         self._look = look
         self._lock = anyio.Lock()
-        self.recent: dict[str, Entry] = {}
-        self._doubts: dict[str, tuple[str, float]] = {}
+        self._recent: dict[str, Entry] = {}
+        self._doubts: dict[str, tuple[str, float, float]] = {}
         self._parked: dict[str, _Parked] = {}
 
     async def find_place(self, reader: FileReader, channel: Channel) -> Place:
@@ -79,47 +74,47 @@ class Recognizer:
         if line is not None and await self._continues(reader, line):
             if self._ledger.lines.get(name) is not line:
                 raise Later  # A file under another name has claimed the line meanwhile.
-            return self._settle(name, line._place)
+            return self._settle(reader.entry, line._place)
         first = await reader.peek()
         if line is not None and line.offset > self._flow.origin.offset:
-            if isinstance(first, Signal):
-                raise Unchanged  # Emptied: what comes to be written will tell.
-            if (
-                isinstance(first, Chunk)
-                and first.head == line._place.head
-                and _is_shorter(reader.entry, line)
-            ):
-                self._hesitate(name, reader.entry.version)  # It may be a copy that is being written over it.
             self._displace(reader.entry, line, channel)
-        if not isinstance(first, Chunk):
-            return self._settle(name, self._flow.origin)
-        if not self._ledger.knows_head(first.head):
+        if not isinstance(first, Chunk) or not self._ledger.knows_head(first.head):
             return self.begin(reader.entry, first)
+        if self._ledger.may_be_half_a_copy(first.head, reader.entry.size or 0):
+            self._hesitate(reader.entry)
         # Followed files that start alike are told apart one at a time, or two might both seem new.
         async with self._lock if self._flow.options.follow else contextlib.nullcontext():
             if (place := await self._find_rename(reader, channel)) is not None:
-                return self._settle(name, place)
-            again = await reader.peek()
-            return self.begin(reader.entry, again) if isinstance(again, Chunk) else self._flow.origin
+                return self._settle(reader.entry, place)
+            return self.begin(reader.entry, await reader.peek())
 
-    def begin(self, entry: Entry, first: Chunk) -> Place:
+    def begin(self, entry: Entry, first: Item) -> Place:
         """Take a file as new. From now on, its content is known."""
-        if self._flow.options.follow:
+        flow = self._flow
+        if flow.options.offset and any(
+            line.offset > flow.origin.offset for line in self._ledger.lines.values()
+        ):
+            raise ValueError(f"offset= is a place in one file, and {printable(entry.path)} is now another")
+        if flow.options.follow and isinstance(first, Chunk):
             self._ledger.set(entry.name, FileProgress(first.place_after(0), entry.size))
-        return self._settle(entry.name, self._flow.origin)
+        return self._settle(entry, flow.origin)
 
-    def _settle(self, name: str, place: Place) -> Place:
-        self._doubts.pop(name, None)
-        self.busy.add(name)
+    def _settle(self, entry: Entry, place: Place) -> Place:
+        self._doubts.pop(entry.name, None)
+        self.busy.add(entry.name)
+        _keep(self._recent, entry.name, entry, _MOST_RECENT)
         return place
 
-    def _hesitate(self, name: str, version: str) -> None:
-        """Put a decision off until the file has stayed the same for a while."""
-        if not self._flow.options.follow:
+    def _hesitate(self, entry: Entry, *, until_still: bool = True) -> None:
+        """Put a decision off for a moment, or until the file has stayed the same for a moment."""
+        options, now = self._flow.options, time.monotonic()
+        if not options.follow:
             return
-        if self._doubts.get(name, (None,))[0] != version:
-            self._doubts[name] = version, time.monotonic()
-        if time.monotonic() - self._doubts[name][1] < min(_GRACE_SECONDS, self._flow.options.tail_timeout):
+        version, since, still_since = self._doubts.get(entry.name, (entry.version, now, now))
+        if until_still and version != entry.version:
+            still_since = now
+        self._doubts[entry.name] = entry.version, since, still_since
+        if now - still_since < _GRACE_SECONDS and now - since < options.tail_timeout:
             raise Later
 
     async def _continues(self, reader: FileReader, line: FileProgress) -> bool:
@@ -127,9 +122,9 @@ class Recognizer:
         if place.offset <= self._flow.origin.offset:
             return False
         untouched = entry.mtime is not None and (entry.size, entry.mtime) == (line.size, line._mtime)
-        last = self.recent.get(entry.name)
-        appended = last is not None and last.inode == entry.inode and _is_longer(entry, last)
-        trusted = untouched or (appended and entry.inode is not None)
+        last = self._recent.get(entry.name)
+        grown = last is not None and last.inode == entry.inode and (entry.size or 0) > (last.size or 0)
+        trusted = untouched or last == entry or (grown and entry.inode is not None)
         thorough = not place.last_size or place.offset <= (_ALWAYS_THOROUGH if trusted else _THOROUGH)
         if not thorough and line._seal is not None and await reader.seal(line.size or 0) == line._seal:
             # Compressed: checking even the last record would inflate everything.
@@ -145,14 +140,16 @@ class Recognizer:
         return await reader.catch_up(place, thorough=thorough)
 
     def _displace(self, entry: Entry, line: FileProgress, channel: Channel) -> None:
-        """Keep the old content's line, since that content may turn up under another name."""
         if self._ledger.lines.get(entry.name) is not line:
             return
-        unread = "" if line.state == "done" else f"; the old one was read up to offset {line.offset} only"
-        _log.warning(
-            "%s: the content has changed, so it is read as a new file%s", printable(entry.path), unread
-        )
-        self._post(channel, [(entry.name, None), (entry.name + DISPLACED, line)])
+        path = printable(entry.path)
+        if line.state == "done":
+            _log.info("%s: the name now holds other content", path)
+        else:
+            _log.warning(
+                "%s: the name now holds other content; the old was read to offset %d", path, line.offset
+            )
+        self._post(channel, self._ledger.displacing(entry.name))
 
     async def _find_rename(self, reader: FileReader, channel: Channel) -> Place | None:
         ledger, name = self._ledger, reader.entry.name
@@ -163,7 +160,7 @@ class Recognizer:
         reader.release()
         is_copy = False
         for other, line in reversed(suspects):  # The longest match first.
-            if other in (name, name + DISPLACED):
+            if other == name:
                 continue
             if not await self._has_left(other, line, channel):
                 is_copy = True
@@ -173,7 +170,7 @@ class Recognizer:
                 self._post(channel, [(other, None), (name, FileProgress(line._place, line.size))])
                 return line._place
         if is_copy:
-            self._hesitate(name, "")  # Object stores rename by copying and then deleting.
+            self._hesitate(reader.entry, until_still=False)  # Object stores rename by copying, then deleting.
         return None
 
     async def _has_left(self, name: str, line: FileProgress, channel: Channel) -> bool:
@@ -191,13 +188,12 @@ class Recognizer:
 
     def remember(self, entry: Entry, line: FileProgress, frames: FrameReader | None) -> None:
         """Keep what makes the next look at a growing file cheap."""
-        _keep(self.recent, entry.name, entry, _MOST_RECENT)
         self._parked.pop(entry.name, None)
         if frames is not None and line._seal is not None and line.offset > _ALWAYS_THOROUGH:
             _keep(self._parked, entry.name, _Parked(frames, line, time.monotonic()), _MOST_PARKED)
 
     def forget(self, name: str) -> None:
-        for memory in (self.recent, self._doubts, self._parked):
+        for memory in (self._recent, self._doubts, self._parked, self._flow.damage_seen):
             memory.pop(name, None)
 
     def drop_stale(self) -> None:
@@ -210,11 +206,3 @@ def _keep(memory: dict[str, _T], name: str, value: _T, most: int) -> None:
     memory[name] = value
     if len(memory) > most:
         del memory[next(iter(memory))]
-
-
-def _is_longer(entry: Entry, earlier: Entry) -> bool:
-    return (entry.size or 0) > (earlier.size or 0)
-
-
-def _is_shorter(entry: Entry, line: FileProgress) -> bool:
-    return (entry.size or 0) < (line.size or 0)

@@ -7,15 +7,17 @@ count rows of these permutations, so none of the arithmetic here may change.
 from __future__ import annotations
 
 import hashlib
+import sys
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
-from streamrec._errors import CursorError
+from streamrec._errors import CursorError, Error
+from streamrec.pipeline._budget import Budget
 from streamrec.pipeline._channel import END, IDLE, Pause, Track
 from streamrec.pipeline._cursor import Cursor, ListingCursor, TrackState, WindowState
 from streamrec.pipeline._listing import Route, list_pieces, resume_point
@@ -111,35 +113,53 @@ class _Draw(Rows):
         return window.chunks[number].locate(int(window.order[self._start + row] - window.firsts[number]))
 
 
+@dataclass(slots=True)
+class _Gathering:
+    """A window in the making.
+
+    A resumed one is held to the rows it had, in case damage that has since been mended cut it short. Skips
+    among those rows have been reported.
+    """
+
+    is_resumed: bool
+    room: int
+    is_closed: bool = False
+    chunks: list[Chunk] = field(default_factory=list)
+    skips: list[Mark] = field(default_factory=list)
+
+
 class _Lane:
     """One of the interleaved sequences of files. Its route moves as windows are gathered."""
 
     track: Track
 
-    def __init__(self, route: Route) -> None:
+    def __init__(self, route: Route, budget: Budget) -> None:
+        self._budget = budget
         self.route = route
         self._rest: Step | Pause | None = None
 
-    async def gather(self, quota: int, chunks: list[Chunk], skips: list[Mark]) -> int:
-        """Take records until they fill `quota`. Returns the cost of the marks that were used up."""
-        spent = 0
+    async def gather(self, quota: int, into: _Gathering) -> None:
+        """Take records until they fill `quota` bytes, or the window has all its rows."""
         while quota > 0:
             step, self._rest = self._rest or await self.track.get(None), None
             if isinstance(step, Pause):
                 break
             if isinstance(step, Chunk):
                 filled = np.cumsum(np.maximum(step.spans[:, 2] + FRAMING, _LEAST_ROW_BYTES))
-                rows = int(np.searchsorted(filled, quota)) + 1
+                rows = min(int(np.searchsorted(filled, quota)) + 1, into.room)
+                if not rows:
+                    self._rest, into.is_closed = step, True
+                    break
                 if rows < len(step):
                     step, self._rest = step.cut(0, rows), step.cut(rows, len(step))
                 quota -= int(filled[len(step) - 1])
-                chunks.append(step)
-            elif isinstance(step, Mark) and step.skip:
-                skips.append(Mark(stay, step.skip, cost=step.cost))
+                into.chunks.append(step)
+                into.room -= len(step)
+            elif isinstance(step, Mark) and step.skip and not (into.is_resumed and into.room):
+                into.skips.append(Mark(stay, step.skip, cost=step.cost))
             else:
-                spent += step.cost
+                self._budget.release(step.cost)
             step.apply()
-        return spent
 
 
 class ShuffledReading(Reading):
@@ -153,7 +173,7 @@ class ShuffledReading(Reading):
         cursor = resume_point(flow, self._identity, SHUFFLE_TRACKS)
         hands = _deal(pieces, derived_seed(options, "files", 0))
         self._lanes = [
-            _Lane(Route(flow, hand, cursor.tracks[number] if cursor else None))
+            _Lane(Route(flow, hand, cursor.tracks[number] if cursor else None), flow.outbox.budget)
             for number, hand in enumerate(hands)
         ]
         self._tracks = self._gathered()
@@ -188,15 +208,15 @@ class ShuffledReading(Reading):
         flow, (number, taken, expected_rows) = self._flow, self._upcoming
         self._upcoming = following = WindowState(number + 1)
         busy = [lane for lane in self._lanes if not lane.route.is_done]
-        chunks: list[Chunk] = []
-        skips: list[Mark] = []
+        gathering = _Gathering(taken > 0, expected_rows if taken else sys.maxsize)
         failure = None
         try:
             for lane in busy:
-                quota = max(1, flow.options.shuffle_bytes // len(busy))
-                flow.outbox.budget.release(await lane.gather(quota, chunks, skips))
-        except Exception as error:  # The records before it are still delivered.
+                if not gathering.is_closed:
+                    await lane.gather(max(1, flow.options.shuffle_bytes // len(busy)), gathering)
+        except Error as error:  # The records before it are still delivered.
             failure = error
+        chunks = gathering.chunks
         rows, tracks = sum(map(len, chunks)), self._gathered()
         if taken and not taken < rows == expected_rows:
             raise failure or CursorError("the records in the cursor's shuffle window have changed")
@@ -207,10 +227,7 @@ class ShuffledReading(Reading):
             else:
                 self._state, self._tracks = following, tracks
 
-        for mark in skips:
-            if taken:  # The read that took the cursor has reported it.
-                mark.skip = None
-            self._steps.append(mark)
+        self._steps += gathering.skips
         if rows:
             window = await flow.workers.run(_Window.of, chunks, derived_seed(flow.options, "window", number))
             self._steps.append(_Draw(window, taken, rows, reach))

@@ -171,6 +171,9 @@ class Stream(ABC, Generic[_T]):
         self._fetching = True
         try:
             return await self._outbox.get()
+        except StopAsyncIteration as error:  # From a user's function: it must not pass for the end.
+            self._error = RuntimeError("a function called by the stream raised StopAsyncIteration")
+            raise self._error from error
         except Exception as error:
             self._error = error
             raise

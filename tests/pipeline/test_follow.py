@@ -65,7 +65,8 @@ async def test_new_and_growing_files_in_a_folder_that_comes_later(tmp_path):
             "old": 9,
             "new": 5,
         }
-        assert (follower.stats.files, follower.stats.backlog_files) == (2, 0)
+        assert (follower.stats.files, follower.stats.files_done, follower.stats.backlog_files) == (2, 2, 0)
+        assert follower.stats.stored_bytes_read == sum(path.stat().st_size for path in folder.iterdir())
 
 
 async def test_a_frame_that_arrives_a_byte_at_a_time(tmp_path):
@@ -161,6 +162,79 @@ async def test_renames_and_rotation_are_not_read_twice(tmp_path, codec):
             write_ids(tmp_path / "log", ids := range(generation * 10, generation * 10 + 10), codec)
             await follower.expect(ids)
     assert set(follower.stream.cursor.files) == {"log", "log1", "log2", "log3"}
+
+
+@pytest.mark.parametrize("way", ["rename", "copytruncate"])
+async def test_rotation_that_leaves_an_empty_file(tmp_path, way):
+    log = write_ids(tmp_path / "log", range(5))
+    async with following(tmp_path) as follower:
+        await follower.expect(range(5))
+        (shutil.copy if way == "copytruncate" else os.rename)(log, tmp_path / "log.1")
+        log.write_bytes(b"")
+        await follower.expect()
+        await follower.expect()
+        append_ids(log, range(5, 8))
+        await follower.expect(range(5, 8))
+
+
+@pytest.mark.parametrize("lanes", [1, 16])
+async def test_rapid_rotation_while_the_reader_lags(tmp_path, lanes):
+    async with following(tmp_path, max_open_files=lanes, buffer_size=256, tail_timeout=60) as follower:
+        for generation in range(12):
+            for older in reversed(range(generation)):
+                (tmp_path / f"log{older}").rename(tmp_path / f"log{older + 1}")
+            write_ids(tmp_path / "log0", range(generation * 40, generation * 40 + 40))
+            await asyncio.sleep(generation % 3 * 0.01)
+        await follower.expect(*(range(start, start + 40) for start in range(0, 480, 40)))
+
+
+async def test_a_move_that_is_seen_half_done(tmp_path):
+    data = write_ids(tmp_path / "a", range(10)).read_bytes()
+    async with following(tmp_path, tail_timeout=60) as follower:
+        await follower.expect(range(10))
+        (tmp_path / "b").write_bytes(data[: len(data) // 2])
+        await follower.expect()
+        (tmp_path / "b").write_bytes(data + frames(numbered([10])))
+        (tmp_path / "a").unlink()
+        await follower.expect([10])
+
+
+@pytest.mark.parametrize("position", [14, 300])
+async def test_damage_to_consumed_records_repeats_nothing(tmp_path, position):
+    path = write_ids(tmp_path / "a", range(10))
+    async with following(tmp_path) as follower:
+        await follower.expect(range(10))
+        replace(path, flip(path.read_bytes(), position) + frames(numbered([10])))
+        await follower.expect([10])
+
+
+async def test_a_file_rewritten_in_place_while_it_is_read(tmp_path):
+    path = write_ids(tmp_path / "a", range(1000, 4000), padding=0)
+    async with following(tmp_path, memory_limit=1 << 15, buffer_size=1024, batch_size=50) as follower:
+        got = ids_of([await anext(follower.stream)])
+        with path.open("r+b") as file:
+            file.write(frames(numbered(range(5000, 8000), padding=0)))
+        while 5000 not in got or got[-1] != 7999:
+            got += ids_of([await asyncio.wait_for(anext(follower.stream), 30)])
+    assert [i for i in got if i >= 5000] == list(range(5000, 8000))
+
+
+async def test_files_that_end_in_zeros_hold_up_no_others(tmp_path):
+    for name in "ab":
+        (tmp_path / name).write_bytes(frames(numbered([ord(name)])) + bytes(100))
+    async with following(tmp_path, max_open_files=1, tail_timeout=600) as follower:
+        await follower.expect([97], [98])
+        write_ids(tmp_path / "c", [1])
+        await follower.expect([1])
+
+
+async def test_an_offset_is_never_applied_to_a_second_file(tmp_path):
+    write_ids(tmp_path / "a", range(3))
+    async with following(tmp_path, offset=len(frames(numbered([0])))) as follower:
+        await follower.expect([1, 2])
+        write_ids(tmp_path / "b", range(10, 20))
+        with pytest.raises(ValueError, match="one file"):
+            await follower.expect([10])
 
 
 async def test_a_rename_by_copy_and_delete_and_a_true_copy(tmp_path):

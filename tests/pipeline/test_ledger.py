@@ -105,6 +105,14 @@ async def test_a_skipped_cut_record_is_read_once_it_is_whole(tmp_path):
     assert await runs.ids() == [8]
 
 
+async def test_a_name_that_is_rewritten_for_ever_does_not_grow_the_ledger(tmp_path):
+    runs = Runs(tmp_path)
+    for generation in range(50):
+        write_ids(tmp_path / "a", [generation, generation], padding=0)
+        assert await runs.ids() == [generation] * 2
+    assert runs.cursor.to_json().count("done") == 33
+
+
 async def test_bytes_are_known_by_their_content():
     runs = Runs(frames(numbered([1, 2], padding=0)))
     assert (await runs.ids(), await runs.ids()) == ([1, 2], [])

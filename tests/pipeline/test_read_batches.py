@@ -139,6 +139,17 @@ def test_a_users_exception_passes_unchanged(error):
         assert caught.value is error
 
 
+@pytest.mark.anyio
+@pytest.mark.parametrize("error", [StopIteration, StopAsyncIteration])
+async def test_a_users_stop_does_not_pass_for_the_end(error):
+    def fail(_):
+        raise error
+
+    with pytest.raises(RuntimeError, match=error.__name__):
+        async for _ in sr.read_batches(frames(numbered(range(3))), fail):
+            pass
+
+
 def test_a_callable_decodes(tmp_path):
     ids = write_shards(tmp_path, COUNTS)
     batches = read_all(tmp_path, lambda payloads: {"size": [len(p) for p in payloads]}, batch_size=50)

@@ -3,8 +3,8 @@ import pytest
 
 import streamrec as sr
 from streamrec.pipeline._shuffle import permutation
-from tests.support.frames import flip
-from tests.support.shards import ID, TIGHT, ids_of, read_all, read_ids, stored, write_shards
+from tests.support.frames import flip, frames
+from tests.support.shards import ID, TIGHT, ids_of, numbered, read_all, read_ids, stored, write_shards
 
 SHUFFLE = {"shuffle": True, "seed": 3, "shuffle_bytes": 4000, "batch_size": 16}
 COUNTS = [60, 0, 5, 90, 1, 24, 30, 30, 12, 7, 40]
@@ -77,11 +77,17 @@ def test_a_cursor_for_another_seed_is_refused(tmp_path):
         read_all(tmp_path, **SHUFFLE | {"seed": 4, "resume": cursor})
 
 
-def test_damage_comes_after_the_records_before_it(tmp_path):
+def test_damage_comes_after_the_records_before_it_and_the_read_can_go_on(tmp_path):
     write_shards(tmp_path, [100])
     path = tmp_path / "part-0000"
-    path.write_bytes(path.read_bytes()[:-1])
+    whole = path.read_bytes()
+    path.write_bytes(flip(whole, len(frames(numbered(range(99)))) + 14))
     got = []
-    with pytest.raises(sr.TruncatedError), sr.read_batches(path, ID, **SHUFFLE) as batches:
+    with pytest.raises(sr.CorruptError), sr.read_batches(path, ID, **SHUFFLE) as batches:
         got.extend(batches)
     assert sorted(ids_of(got)) == list(range(99))
+    skips, rest = [], ids_of(got[-2:])
+    options = SHUFFLE | {"resume": got[-3].cursor}
+    assert (read_ids(path, on_error="skip", on_skip=skips.append, **options), len(skips)) == (rest, 1)
+    path.write_bytes(whole)
+    assert read_ids(path, **options) == [*rest, 99]
