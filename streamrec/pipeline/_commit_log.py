@@ -78,6 +78,9 @@ class CommitLog:
             if self.destination.exists(name):
                 self._lock.check()
                 raise unlogged_part(self.destination, name)
+        for intent in intents:  # Once it is committed, a missing spool passes for a part that was consumed.
+            if not self.destination.exists(f"{LOG_FOLDER}/{intent.spool}"):
+                raise self._stale(f"{intent.spool} was deleted before its commit")
         self._append(cursor=cursor, intents=tuple(intents), parts=parts, **changes)
 
     def publish(self) -> None:

@@ -45,25 +45,26 @@ class WriterLock:
 
     def __init__(self, destination: Destination, *, lease_only: bool, lease_timeout: float) -> None:
         self._destination = destination
-        self._lease_only = lease_only or sys.platform == "win32"
+        self._lease_only = lease_only
         self._lease = _Lease(destination, lease_timeout)
         self._descriptor: int | None = None
-
-    @property
-    def is_certain(self) -> bool:
-        """Whether the kernel vouches that no earlier writer is still running."""
-        return self._descriptor is not None
+        self.is_certain = False  # Whether the kernel vouches that no earlier writer is still running.
 
     def acquire(self, give_up: threading.Event) -> None:
         """Take the lock afresh, or raise SinkError. Waits for a silent writer's lease to run out."""
         self.release()
-        folder = None if self._lease_only else self._destination.local_folder()
-        if folder is None or not self._flock(folder):
+        folder = None if sys.platform == "win32" else self._destination.local_folder()
+        if folder is None or not self._flock(folder) or self._lease_only:
             self._lease.acquire(give_up)
+        elif self._lease.exists():  # Its holder may be on a machine that mounts this disk.
+            self._lease.acquire(give_up)
+            self._lease.release()
+        else:
+            self.is_certain = True
 
     def check(self) -> None:
         """Raise a retryable OSError if another writer may have come in."""
-        if self._descriptor is None:
+        if self._descriptor is None or self._lease_only:
             held = self._lease.is_held()
         else:
             folder = self._destination.path_of(LOG_FOLDER)
@@ -73,7 +74,7 @@ class WriterLock:
             raise OSError(errno.ESTALE, "this writer no longer holds the lock", self._destination.path)
 
     def release(self) -> None:
-        descriptor, self._descriptor = self._descriptor, None
+        descriptor, self._descriptor, self.is_certain = self._descriptor, None, False
         if descriptor is not None and descriptor in _locked_descriptors:
             _locked_descriptors.discard(descriptor)
             fcntl.flock(descriptor, fcntl.LOCK_UN)  # A child between fork and exec has a copy.
@@ -84,7 +85,8 @@ class WriterLock:
         descriptor = os.open(folder, os.O_RDONLY)
         _locked_descriptors.add(descriptor)
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # Writers with leases settle it among themselves, and must only keep out those without.
+            fcntl.flock(descriptor, (fcntl.LOCK_SH if self._lease_only else fcntl.LOCK_EX) | fcntl.LOCK_NB)
         except OSError as error:
             _locked_descriptors.discard(descriptor)
             os.close(descriptor)
@@ -117,6 +119,9 @@ class _Lease:
         self._valid_until = 0.0
         self._changing = threading.Lock()
         self._released = threading.Event()
+
+    def exists(self) -> bool:
+        return bool(self._numbers())
 
     def is_held(self) -> bool:
         return self._number is not None and time.time() < self._valid_until

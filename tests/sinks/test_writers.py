@@ -36,7 +36,7 @@ def anywhere(request, dest):
         return url, {"lease_timeout": 4}
     if request.param == "s3fs":
         return request.getfixturevalue("s3_mount").path / "out", {"lease_timeout": 4}
-    return dest, LEASE if request.param == "lease" else {}
+    return dest, {**LEASE, "lease_timeout": 4} if request.param == "lease" else {}
 
 
 async def opened(dest, **options):
@@ -71,6 +71,24 @@ async def test_writers_that_start_together(source, anywhere):
     assert all_ids(dest) == list(range(30))
 
 
+@pytest.mark.parametrize("locks", [("auto", "lease"), ("lease", "auto")], ids="-then-".join)
+async def test_writers_with_different_locks_exclude_each_other(source, dest, locks):
+    first = await opened(dest, lock=locks[0])
+    with pytest.raises(sr.SinkError, match="another writer"):
+        await run(source, "safetensors", dest, sink_options={"lock": locks[1]})
+    await first.close()
+    assert visible_ids(dest) == []
+
+
+async def test_a_local_writer_respects_the_lease_of_one_that_mounts_its_disk(source, dest):
+    remote = make_sink("safetensors", dest, lease_timeout=4)
+    remote._destination.local_folder = lambda: None
+    await remote.open(sr.SinkContext())
+    with pytest.raises(sr.SinkError, match="another writer holds the lease"):
+        await run(source, "safetensors", dest)
+    await remote.close()
+
+
 async def test_one_sink_object_serves_one_job_at_a_time(source, dest):
     sink = sr.sinks.TFRecord(dest)
     outcomes = await asyncio.gather(sr.ingest(source, sink), sr.ingest(source, sink), return_exceptions=True)
@@ -101,14 +119,15 @@ sys.stdin.read()
     assert visible_ids(dest) == list(range(30))
 
 
+@pytest.mark.parametrize("lock", ["auto", "lease"])
 @pytest.mark.parametrize("content", ["version 1", "clock ahead", "torn"])
-async def test_a_silent_writers_lease_runs_out(source, dest, content):
+async def test_a_silent_writers_lease_runs_out(source, dest, content, lock):
     fields = json.loads(LEASE_FIXTURE.read_text())
     if content == "clock ahead":
         fields |= {"expires": time.time() + 1e6, "timeout": 0.2}
     (dest / "_streamrec").mkdir(parents=True)
     (dest / "_streamrec" / LEASE_FIXTURE.name).write_text("" if content == "torn" else json.dumps(fields))
-    await run(source, "tfrecord", dest, sink_options=LEASE)
+    await run(source, "tfrecord", dest, sink_options={**LEASE, "lock": lock})
     assert visible_ids(dest) == list(range(30)) and not log_files(dest, "*.lease")
 
 
