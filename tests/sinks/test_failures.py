@@ -114,6 +114,19 @@ async def test_a_consumer_removes_a_part_before_its_commit_is_confirmed(source, 
     assert consumed + visible_ids(dest) == list(range(30))
 
 
+async def test_a_spool_that_is_deleted_before_its_commit_is_written_again(format, source, dest, faults):
+    deleted = []
+
+    def delete_a_spool(step, path):
+        if step == "fsync" and path.endswith(".spool") and not deleted:
+            os.unlink(path)
+            deleted.append(path)
+
+    faults.hook = delete_a_spool
+    await run(source, format, dest)
+    assert deleted and visible_ids(dest) == list(range(30))
+
+
 async def test_a_damaged_spool_is_never_published(source, dest, faults):
     faults.hook = failing("rename", "", errno.EROFS)
     with pytest.raises(OSError):
@@ -183,7 +196,7 @@ async def test_a_vanished_destination_is_not_taken_for_a_fresh_one(source, dest,
 async def test_a_commit_that_hangs_past_its_timeout_is_not_repeated(source, dest, faults):
     stats, release = sr.Stats(), threading.Event()
     faults.hook = lambda step, path: step == "rename" and release.wait()
-    job = asyncio.create_task(run(source, "tfrecord", dest, sink_timeout=0.1, sink_retries=None, stats=stats))
+    job = asyncio.create_task(run(source, "tfrecord", dest, sink_timeout=1, sink_retries=None, stats=stats))
     await until(job, lambda: stats.sink_retries >= 2)
     release.set()
     await job
@@ -194,4 +207,5 @@ async def test_a_commit_that_hangs_past_its_timeout_is_not_repeated(source, dest
 def test_sigkills_while_writers_append(tmp_path):
     pytest.importorskip("pyarrow", reason="needs the arrow extra")
     figures = soak(tmp_path, kills=15, seed=1)
-    assert figures["kills"] == 15 and figures["parts written by killed jobs"] > 0
+    assert figures["kills"] == 15 and figures["kills while working"] >= 12
+    assert figures["parts written by killed jobs"] >= 12
