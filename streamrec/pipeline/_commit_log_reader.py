@@ -88,6 +88,12 @@ def unlogged_part(destination: Destination, name: str) -> SinkError:
     )
 
 
+def unpublished_parts(destination: Destination, state: LogState) -> set[str]:
+    """The names of the parts that are committed, and still wait in their spool files."""
+    intended = state.intended_parts().items()
+    return {name for name, intent in intended if destination.exists(f"{LOG_FOLDER}/{intent.spool}")}
+
+
 def committed_parts(dest: str | os.PathLike[str]) -> list[str]:
     """The paths or URLs of the whole, committed parts in `dest`, in the order written.
 
@@ -97,11 +103,7 @@ def committed_parts(dest: str | os.PathLike[str]) -> list[str]:
     # Listed first, so that the log, which is read later, knows every part of the listing.
     parts = list(filter(None, map(PART_NAME.fullmatch, sorted(destination.names()))))
     state = load(destination, with_cursor=False).state
-    unpublished = {
-        name
-        for name, intent in state.intended_parts().items()
-        if destination.exists(f"{LOG_FOLDER}/{intent.spool}")
-    }
+    unpublished = unpublished_parts(destination, state)
     paths = []
     for part in parts:
         ours = part[0] == state.part_name(int(part["number"]))

@@ -9,13 +9,12 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from streamrec._errors import SinkError
 from streamrec._threads import io_pool
-from streamrec.pipeline._commit_log_reader import stored_cursor
 from streamrec.pipeline._cursor import Cursor
 from streamrec.pipeline._feed import BatchSource, RecordSource
 from streamrec.pipeline._ingest_job import Job, StopEvent
 from streamrec.pipeline._options import BatchOptions, Options, _integer, _seconds
-from streamrec.pipeline._sink import LoggedSink, Sink, as_sink
-from streamrec.pipeline._state import SinkWithState
+from streamrec.pipeline._sink import LoggedSink, Sink, as_sink, is_async
+from streamrec.pipeline._state import SinkWithState, final_cursor
 from streamrec.pipeline._stats import Stats
 from streamrec.storage._destination import open_destination
 
@@ -57,6 +56,9 @@ async def ingest(
         sink_timeout = _seconds("sink_timeout", sink_timeout)
     if sink_retries is not None:
         sink_retries = _integer("sink_retries", sink_retries, 0)
+    if stop is not None and not is_async(getattr(stop, "wait", None)):  # A thread's would block the loop.
+        kind = f"{type(stop).__module__}.{type(stop).__name__}"
+        raise TypeError(f"stop must be an asyncio.Event or an anyio.Event, not {kind}")
     if not isinstance(start_from, Cursor | str | os.PathLike | None):
         raise TypeError(f"start_from must be a Cursor or a destination, not {type(start_from).__name__}")
     if start_from is not None and checked.resume is not None:
@@ -65,12 +67,13 @@ async def ingest(
     options.pop("resume", None)
     options.pop("stats", None)
 
+    name = getattr(sink, "__name__", type(sink).__name__)
     sink = as_sink(sink)
     folder = None
     if isinstance(sink, LoggedSink):
         if state is not None:
             raise ValueError(f"{type(sink).__name__} keeps its cursor in its destination; leave out state")
-        folder = sink.destination
+        name = folder = sink.destination
         if decoder is None and not isinstance(source, BatchSource):
             decoder = sink.default_decoder()
     elif state is not None:
@@ -89,15 +92,12 @@ async def ingest(
     async def first_cursor() -> Cursor | None:
         if origin is None or isinstance(origin, Cursor):
             return origin
-        cursor = await io_pool.run(stored_cursor, origin)
-        if cursor is None:
-            raise SinkError("it has no commit to start from", path=open_destination(origin).path)
-        return cursor
+        return await final_cursor(open_destination(origin))
 
     job = Job(
         source=source,
         sink=sink,
-        name=folder or type(sink).__name__,
+        name=name,
         options=options,
         stats=Stats() if checked.stats is None else checked.stats,
         first_cursor=first_cursor,

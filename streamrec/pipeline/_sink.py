@@ -111,9 +111,20 @@ class FunctionSink(Sink):
         await outcome
 
 
+def is_async(function: Any) -> bool:
+    """Whether this is an `async def`, bare or under decorators."""
+    return inspect.iscoroutinefunction(inspect.unwrap(function, stop=inspect.iscoroutinefunction))
+
+
 def as_sink(sink: object) -> Sink:
     """The `Sink` for what the caller passed as one."""
     if isinstance(sink, Sink):
+        for name in ("open", "write", "commit", "abort", "close"):
+            if not is_async(getattr(sink, name)):
+                raise TypeError(f"{type(sink).__name__}.{name} must be async")
+        for name in ("wants_commit", "is_retryable"):  # Their coroutine would count as true.
+            if is_async(getattr(sink, name)):
+                raise TypeError(f"{type(sink).__name__}.{name} must not be async")
         return sink
     if isinstance(sink, type):
         raise TypeError(f"the sink is the class {sink.__name__}; pass an instance of it")

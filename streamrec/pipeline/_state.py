@@ -8,8 +8,10 @@ import threading
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, TypeVar
 
+from streamrec._errors import SinkError
 from streamrec._threads import call_into, io_pool
 from streamrec.pipeline._commit_log import CommitLog
+from streamrec.pipeline._commit_log_reader import load, unpublished_parts
 from streamrec.pipeline._sink import Sink, SinkContext
 from streamrec.storage._destination import Destination
 from streamrec.storage._destination_lock import WriterLock
@@ -75,6 +77,22 @@ class LogThread:
                 self._calls.popleft()
                 if not self._calls:
                     return
+
+
+async def final_cursor(destination: Destination) -> Cursor:
+    """Where the job into an old destination stopped, once every record before that is visible there."""
+    state = (await io_pool.run(load, destination)).state
+    if await io_pool.run(unpublished_parts, destination, state):
+        # Its job died inside a commit, and will not be run again to finish it.
+        thread = LogThread(destination, state.format)
+        try:
+            await thread.open()
+        finally:
+            await thread.close()
+        state = thread.log.state
+    if state.cursor is None:
+        raise SinkError("it has no commit to start from", path=destination.path)
+    return state.cursor
 
 
 class SinkWithState(Sink):

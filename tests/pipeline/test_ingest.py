@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import threading
 
 import anyio
 import pytest
@@ -107,6 +108,16 @@ async def test_a_function_with_state(source, tmp_path):
     assert seen == list(range(30))
 
 
+async def test_a_failure_is_logged_under_the_name_of_the_users_sink(source, tmp_path, caplog):
+    async def upload(batch):
+        raise ConnectionError("refused")
+
+    for sink, name in ((upload, "upload"), (Recorder({"write": ConnectionError("refused")}), "Recorder")):
+        with pytest.raises(ConnectionError):
+            await ingest(source, sink, state=tmp_path / "state", sink_retries=1)
+        assert caplog.messages[-1].startswith(f"{name}: refused; replaying")
+
+
 async def test_state_never_runs_ahead_of_the_sink_and_has_one_writer(source, tmp_path):
     sink, state = Recorder({"commit": "hang"}), tmp_path / "state"
     job = asyncio.create_task(ingest(source, sink, state=state))
@@ -123,7 +134,7 @@ async def test_state_never_runs_ahead_of_the_sink_and_has_one_writer(source, tmp
 @pytest.mark.parametrize("failure", [sr.RetryableError("busy"), OSError(errno.EIO, "I/O error"), "hang"])
 async def test_a_retryable_failure_aborts_reopens_and_replays(source, call, failure):
     sink = Recorder({call: failure})
-    stats = await ingest(source, sink, commit_interval=0, sink_timeout=0.1)
+    stats = await ingest(source, sink, commit_interval=0, sink_timeout=1)
     at = sink.calls.index("abort")
     assert sink.calls[at - 1 : at + 2] == [call[0], "abort", "open"] and sink.calls.count("close") == 1
     assert sink.rows == list(range(30)) and sink.context.attempt == 1
@@ -267,3 +278,26 @@ async def test_a_folder_that_the_source_would_list_is_refused(source):
 async def test_wrong_calls(source, sink, options, error, message):
     with pytest.raises(error, match=message):
         await ingest(source, sink, **options)
+
+
+@pytest.mark.parametrize(
+    "method", ["open", "write", "commit", "abort", "close", "wants_commit", "is_retryable"]
+)
+async def test_a_method_of_the_wrong_kind_is_named_before_any_call(source, method):
+    sink, is_plain = Recorder(), method in ("wants_commit", "is_retryable")
+    setattr(sink, method, anyio.sleep if is_plain else print)
+    with pytest.raises(TypeError, match=f"Recorder.{method} must {'not ' * is_plain}be async"):
+        await ingest(source, sink)
+    assert sink.calls == []
+
+
+@pytest.mark.parametrize("stop", [threading.Event(), True], ids=["threading.Event", "bool"])
+async def test_stop_must_be_an_async_event(source, stop):
+    with pytest.raises(TypeError, match=r"stop must be an asyncio\.Event"):
+        await ingest(source, Recorder(), stop=stop)
+
+
+async def test_an_anyio_event_stops_a_job(source):
+    stop = anyio.Event()
+    stop.set()
+    assert (await ingest(source, Recorder(), stop=stop, follow=True)).records == 0

@@ -176,6 +176,15 @@ async def test_start_from_carries_the_position_once(source, tmp_path):
         await run(source, "safetensors", tmp_path / "third", start_from=old)
 
 
+async def test_start_from_publishes_the_last_commit_of_a_killed_job(format, tmp_path):
+    shutil.copytree(FIXTURES, tmp_path, dirs_exist_ok=True)
+    old, new = tmp_path / format, tmp_path / "new"
+    assert committed_ids(old) == list(range(20)) and sr.sinks.stored_cursor(old).records == 25
+    append(tmp_path / "in" / "a.tfrecord", range(25, 30))
+    await run(tmp_path / "in", "safetensors", new, start_from=old)
+    assert committed_ids(old) + committed_ids(new) == list(range(30))
+
+
 async def test_a_start_from_of_another_read_is_not_stored(source, tmp_path, dest):
     await run(source, "tfrecord", tmp_path / "old", shard=(0, 2))
     with pytest.raises(sr.CursorError):
