@@ -46,6 +46,7 @@ crc32c = _chosen.crc32c
 masked_crc32c = _chosen.masked_crc32c
 scan_frames = _chosen.scan_frames
 find_header = _chosen.find_header
+find_short_header = _chosen.find_short_header
 gather = _chosen.gather
 write_frames = _chosen.write_frames
 first_invalid_utf8 = _chosen.first_invalid_utf8

@@ -16,7 +16,7 @@ def seeds():
 def results(kernel, data):
     buffer = np.frombuffer(data, np.uint8).copy()
     start = max(kernel.find_header(buffer, 0, len(data)), 0)
-    found = [start, kernel.masked_crc32c(buffer)]
+    found = [start, kernel.find_short_header(buffer, 0, len(data)), kernel.masked_crc32c(buffer)]
     for verify in (True, False):
         limit = 2**64 if verify else 300
         spans, *rest = kernel.scan_frames(buffer, start, len(data), verify=verify, max_record_size=limit)

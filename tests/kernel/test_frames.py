@@ -93,6 +93,16 @@ def test_find_header(kernel, junk):
     assert kernel.find_header(data, junk + 1, len(data)) == -1
 
 
+def test_find_short_header(kernel):
+    short, long = (n.to_bytes(8, "little") + masked_crc(n.to_bytes(8, "little")) for n in (2**24 - 1, 2**24))
+    for junk in [*range(70), *range(16_350, 16_380), 70_000]:
+        data = np.frombuffer(long + b"\xff" * junk + short + b"\xff" * 50, np.uint8).copy()
+        assert kernel.find_short_header(data, 0, len(data)) == 12 + junk
+        assert kernel.find_short_header(data[: 24 + junk].copy(), 0, 24 + junk) == 12 + junk
+        assert kernel.find_short_header(data, 0, 23 + junk) == -1
+    assert kernel.find_short_header(bytes(100) + frame(b""), 0, 116) == 100
+
+
 @pytest.mark.parametrize("values", [[], PAYLOADS, PAYLOADS * 200])
 def test_gather_and_write_frames(kernel, values):
     data, offsets = kernel.gather(*spans_over(values))

@@ -29,6 +29,9 @@ def scan_frames(
 def find_header(buffer: Buffer, start: int, end: int) -> int:
     """The first position whose 12 bytes are a valid header, or -1."""
 
+def find_short_header(buffer: Buffer, start: int, end: int) -> int:
+    """Like `find_header`, but only for lengths below 2**24, which makes it far quicker."""
+
 def gather(buffers: Sequence[Buffer], spans: Spans) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
     """The values back to back, and their n + 1 offsets."""
 

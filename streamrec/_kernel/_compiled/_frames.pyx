@@ -18,6 +18,7 @@ cdef tuple STATUSES = tuple(ScanStatus)
 cdef enum:
     HEADER = 12
     OVERHEAD = 16
+    SEARCH_BLOCK = 32
     QUICK_CRC = 256 << 10  # Summed in about ten microseconds, so not worth releasing the GIL for.
 
 cdef enum Status:  # In the order of ScanStatus.
@@ -125,6 +126,36 @@ def find_header(buffer, Py_ssize_t start, Py_ssize_t end):
     if position < 0 and near_end < end:
         with nogil:
             position = search(<Cursor>held.views.buf, near_end - HEADER + 1, end)
+    return position
+
+
+cdef inline bint may_start_short_header(Cursor block) noexcept nogil:
+    """Five zeros in a row cover one of the pairs of bytes that lie four apart."""
+    cdef uint64_t borrows = 0
+    cdef int i
+    for i in range(6, SEARCH_BLOCK + 6, 8):
+        borrows |= (load64(block + i) & 0x0000FFFF0000FFFFULL) - 0x0000000100000001ULL
+    return borrows & 0x8000000080000000ULL != 0
+
+
+cdef Py_ssize_t search_short(Cursor buffer, Py_ssize_t start, Py_ssize_t end) noexcept nogil:
+    cdef Py_ssize_t position, stop = end - HEADER + 1
+    while start < stop:
+        if stop - start < SEARCH_BLOCK or may_start_short_header(buffer + start):
+            for position in range(start, min(start + SEARCH_BLOCK, stop)):
+                if load64(buffer + position) >> 24 == 0 and is_header(buffer + position):
+                    return position
+        start += SEARCH_BLOCK
+    return -1
+
+
+def find_short_header(buffer, Py_ssize_t start, Py_ssize_t end):
+    cdef Buffers held = hold_range(buffer, start, end)
+    cdef Py_ssize_t near_end = min(end, start + WORTH_RELEASING)
+    cdef Py_ssize_t position = search_short(<Cursor>held.views.buf, start, near_end)
+    if position < 0 and near_end < end:
+        with nogil:
+            position = search_short(<Cursor>held.views.buf, near_end - HEADER + 1, end)
     return position
 
 

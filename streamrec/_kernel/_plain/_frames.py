@@ -97,6 +97,12 @@ def find_header(buffer: Buffer, start: int, end: int) -> int:
     return -1
 
 
+def find_short_header(buffer: Buffer, start: int, end: int) -> int:
+    while (found := find_header(buffer, start, end)) >= 0 and any(_view(buffer)[found + 3 : found + 8]):
+        start = found + 1
+    return found
+
+
 def gather(buffers: Sequence[Buffer], spans: Spans) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
     data = bytearray().join(values_of(buffers, spans))
     offsets = np.zeros(len(spans) + 1, np.int64)
