@@ -9,8 +9,10 @@ import time
 from collections import deque
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
 from anyio.abc import TaskGroup
 
+from streamrec import _kernel
 from streamrec.storage import _objects
 from streamrec.storage._blocking import RandomFile
 from streamrec.storage._buffered import Buffer, ReadAhead, Window
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
 MAX_RANGE = 8 << 20
 MAX_REQUESTS = 8
 _FULL_SPEED = 4
+_PIECE = 256 << 10
 
 
 class _Object:
@@ -74,11 +77,17 @@ class _Object:
         with translated_errors(self._url):
             result = store.get(key, options=options)
             meta = result.meta
-            data = memoryview(result.bytes())
+            # Not `result.bytes()`: the allocator keeps such large blocks for each I/O thread.
+            data, count = _kernel.allocate(min(size, meta["size"] - offset)), 0
+            for piece in result.stream(min_chunk_size=_PIECE):
+                count += len(piece)
+                if count > len(data):
+                    break
+                data[count - len(piece) : count] = np.frombuffer(piece, np.uint8)
         if pinned and _version(meta) != _version(pinned):  # Not every server honours the condition.
             raise FileChanged.at(self.path)
-        if len(data) != min(size, meta["size"] - offset):
-            raise OSError(errno.EIO, "the server sent a part of the range", self.path)
+        if count != len(data):
+            raise OSError(errno.EIO, "the reply is not as long as its range", self.path)
         self._meta = meta
         return data
 
