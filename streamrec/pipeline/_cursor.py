@@ -115,6 +115,7 @@ class WindowState(NamedTuple):
     number: int = 0
     taken: int = 0
     rows: int = 0
+    skips: int = 0  # Within it, all reported before its first row.
 
 
 class ListingCursor(Cursor):
@@ -141,8 +142,8 @@ class ListingCursor(Cursor):
             TrackState(_count(upcoming), {_count(n): None if at is None else _place(at) for n, at in begun})
             for upcoming, begun in fields["tracks"]
         ]
-        number, taken, rows = map(_count, fields["window"])
-        return cls(*common, tracks, WindowState(number, taken, rows))
+        number, taken, rows, skips = map(_count, fields["window"])
+        return cls(*common, tracks, WindowState(number, taken, rows, skips))
 
 
 class LedgerCursor(Cursor):

@@ -117,11 +117,9 @@ class _Draw(Rows):
 class _Gathering:
     """A window in the making.
 
-    A resumed one is held to the rows it had, in case damage that has since been mended cut it short. Skips
-    among those rows have been reported.
+    A resumed one is held to the rows it had, in case damage that has since been mended cut it short.
     """
 
-    is_resumed: bool
     room: int
     is_closed: bool = False
     chunks: list[Chunk] = field(default_factory=list)
@@ -155,7 +153,7 @@ class _Lane:
                 quota -= int(filled[len(step) - 1])
                 into.chunks.append(step)
                 into.room -= len(step)
-            elif isinstance(step, Mark) and step.skip and not (into.is_resumed and into.room):
+            elif isinstance(step, Mark) and step.skip:
                 into.skips.append(Mark(stay, step.skip, cost=step.cost))
             else:
                 self._budget.release(step.cost)
@@ -205,10 +203,10 @@ class ShuffledReading(Reading):
         return [lane.route.state() for lane in self._lanes]
 
     async def _next_window(self) -> None:
-        flow, (number, taken, expected_rows) = self._flow, self._upcoming
+        flow, (number, taken, expected_rows, reported) = self._flow, self._upcoming
         self._upcoming = following = WindowState(number + 1)
         busy = [lane for lane in self._lanes if not lane.route.is_done]
-        gathering = _Gathering(taken > 0, expected_rows if taken else sys.maxsize)
+        gathering = _Gathering(expected_rows if taken else sys.maxsize)
         failure = None
         try:
             for lane in busy:
@@ -216,17 +214,19 @@ class ShuffledReading(Reading):
                     await lane.gather(max(1, flow.options.shuffle_bytes // len(busy)), gathering)
         except Error as error:  # The records before it are still delivered.
             failure = error
-        chunks = gathering.chunks
+        chunks, skips = gathering.chunks, len(gathering.skips)
         rows, tracks = sum(map(len, chunks)), self._gathered()
         if taken and not taken < rows == expected_rows:
             raise failure or CursorError("the records in the cursor's shuffle window have changed")
 
         def reach(row: int) -> None:
             if row < rows:
-                self._state = WindowState(number, row, rows)
+                self._state = WindowState(number, row, rows, skips)
             else:
                 self._state, self._tracks = following, tracks
 
+        for mark in gathering.skips[:reported]:
+            mark.skip = None
         self._steps += gathering.skips
         if rows:
             window = await flow.workers.run(_Window.of, chunks, derived_seed(flow.options, "window", number))

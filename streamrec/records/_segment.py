@@ -27,7 +27,7 @@ def read_segment(
     """
     buffer = _kernel.allocate(capacity)
     filled = read_at(start, buffer.data[: length + HEADER_SIZE]) or 0
-    first = _kernel.find_header(buffer, 0, filled)
+    first = _kernel.find_short_header(buffer, 0, filled)
     if first < 0:
         return None
     spans, stop, status = _kernel.scan_frames(
