@@ -39,6 +39,8 @@ class Channel:
         self.wanted = False  # And the next stage is waiting for them.
         self.eager = True  # Reading it before its turn saves time: it waits for storage, or is inflated.
         self.closed = False
+        self.follower: Channel | None = None
+        self._is_next = False  # The one before it has nothing more to start.
         self._outbox = outbox
         self._budget = outbox.budget
         self._news = news
@@ -51,7 +53,7 @@ class Channel:
 
     def try_reserve(self, nbytes: int) -> bool:
         budget = self._budget
-        if self.current:
+        if self.current or (self._is_next and not self.eager):
             # If nothing else can move, waiting would be a deadlock: this read goes over the limit, alone.
             stuck = self.wanted and not self._held and not self._outbox
             shallow = not self._held or self._held + nbytes <= self._depth
@@ -62,6 +64,12 @@ class Channel:
             self._held += nbytes
             budget.used += nbytes
         return allowed
+
+    def wind_down(self) -> None:
+        """This channel's last reads have begun: the next may start, so that the workers do not run dry."""
+        if self.follower is not None:
+            self.follower._is_next = True
+            self._budget.release()
 
     def unreserve(self, nbytes: int) -> None:
         self._held -= nbytes
@@ -115,6 +123,8 @@ class Track:
         self._started += 1
         channel = Channel(self._outbox, self._news, self._depth, priority=self._started)
         channel.current = not self._channels
+        if self._channels:
+            self._channels[-1].follower = channel
         self._channels.append(channel)
         self._news.notify()
         return channel

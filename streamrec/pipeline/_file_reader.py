@@ -216,9 +216,7 @@ class FileReader:
             if is_cached:
                 self._refuse_overwritten(before)
                 stop = min(stop or sys.maxsize, self._input.size or 0)
-                self._sprint.consider(
-                    self._input.read_cached, self._place.offset, stop, self._place.last_size
-                )
+                self._sprint.consider(self._input, self._place.offset, stop, self._place.last_size)
         return item
 
     def _take_sprinted(self, bundle: Bundle) -> Chunk:

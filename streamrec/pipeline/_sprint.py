@@ -1,15 +1,21 @@
-"""Several workers on one plain file that is in the page cache, where reading is itself the work."""
+"""Several workers on one plain file that is in the page cache, where reading is itself the work.
+
+Where a segment's first frame starts is a guess, since a payload can hold what looks like a frame. A segment
+is used only if the one before it ends exactly there, which proves the guess.
+"""
 
 from __future__ import annotations
 
 import asyncio
 from collections import deque
+from functools import partial
 
+from streamrec import _kernel
 from streamrec.pipeline._channel import Channel
 from streamrec.pipeline._place import Place
 from streamrec.pipeline._reading import Flow
 from streamrec.records._bundle import Bundle, Position
-from streamrec.records._segment import ReadAt, read_segment
+from streamrec.storage._input import Input
 
 
 class Sprint:
@@ -25,10 +31,10 @@ class Sprint:
         self._not_before = 0
         self._rest = self._size
 
-    def consider(self, read_at: ReadAt, start: int, stop: int, frame_size: int) -> None:
+    def consider(self, file: Input, start: int, stop: int, frame_size: int) -> None:
         """Start on [start, stop) if that promises to pay, given the size of the latest frame."""
         if start >= self._not_before and stop - start >= 2 * self._size and frame_size <= self._spare:
-            self.is_on, self._read_at, self._next, self._stop = True, read_at, start, stop
+            self.is_on, self._file, self._next, self._stop = True, file, start, stop
 
     async def next(self, place: Place) -> Bundle | None:
         """The frames that follow `place`, with `buffer_size` bytes reserved for them; or None at the end."""
@@ -51,18 +57,29 @@ class Sprint:
         return bundle
 
     def _launch(self) -> None:
-        options, length = self._flow.options, self._size - self._spare
-        job = (
-            read_segment,
-            self._read_at,
-            self._next,
-            length,
-            self._size,
-            options.verify,
-            options.max_record_size,
+        read = partial(self._read_segment, self._next)
+        self._running.append(
+            self._flow.workers.run(self._file.use_descriptor, read, priority=self._channel.priority)
         )
-        self._running.append(self._flow.workers.run(*job, priority=self._channel.priority))
-        self._next += length
+        self._next += self._size - self._spare
+        if self._next >= self._stop:
+            self._channel.wind_down()
+
+    def _read_segment(self, offset: int, fd: int) -> Bundle | None:
+        options, buffer = self._flow.options, _kernel.allocate(self._size)
+        spans, first, stop = _kernel.scan_cached(
+            fd,
+            offset,
+            self._size - self._spare,
+            buffer,
+            verify=options.verify,
+            max_record_size=options.max_record_size,
+        )
+        return (
+            Bundle(buffer, spans, offset, Position(offset + first), Position(offset + stop))
+            if len(spans)
+            else None
+        )
 
     def stop(self) -> None:
         self.is_on = False

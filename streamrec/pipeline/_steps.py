@@ -97,19 +97,21 @@ class File:
 class Chunk(Rows):
     """Records of one file, in order: consecutive ones, or every `stride`th."""
 
-    __slots__ = ("digests", "file", "first", "gaps", "head", "numbered", "shift", "stride")
+    __slots__ = ("_end", "digests", "file", "first", "gaps", "head", "numbered", "shift", "stride")
     file: File
     shift: int  # From a payload's start in the buffer to its frame's offset in the file.
     first: int  # The number of row 0 in the file.
     stride: int
     numbered: bool
     gaps: bool
+    _end: Place | None
     head: int
     digests: NDArray[np.uint64] | None  # For ledgers: the file's digest after each row.
 
     @classmethod
     def of(cls, bundle: Bundle, file: File, before: Place, *, digest: bool) -> Chunk:
         chunk = cls()
+        chunk._end = None
         chunk.buffers, chunk.spans, chunk.shift = (bundle.buffer,), bundle.spans, bundle.base - HEADER
         chunk.file, chunk.first, chunk.numbered = file, bundle.start.records, bundle.start.numbered
         chunk.stride, chunk.gaps, chunk.head, chunk.digests = 1, before.gaps, 0, None
@@ -130,6 +132,7 @@ class Chunk(Rows):
         part.digests = None if self.digests is None else self.digests[start:stop:step]
         part.first, part.stride = self.first + start * self.stride, self.stride * step
         part.cost = self.cost if stop >= len(self.spans) else 0
+        part._end = self._end if step == 1 and stop >= len(self.spans) else None
         return part
 
     def rows_before(self, offset: int) -> int:
@@ -148,10 +151,17 @@ class Chunk(Rows):
         )
 
     def end(self) -> Place:
-        return self.place_after(len(self.spans) - 1)
+        if self._end is None:
+            self._end = self.place_after(len(self.spans) - 1)
+        return self._end
 
     def mover(self) -> Callable[[], object]:
         return partial(self.file.move, self.end())
+
+    def frame_bytes(self) -> int:
+        if self.stride != 1:
+            return super().frame_bytes()
+        return self.end().offset - self.shift - self.spans.item(0, 1)
 
     def offsets(self) -> NDArray[np.int64]:
         return self.spans[:, 1] + self.shift

@@ -8,7 +8,8 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import anyio
 import numpy as np
@@ -16,6 +17,7 @@ from anyio.abc import TaskGroup
 
 from streamrec.storage._retry import Policy
 
+_T = TypeVar("_T")
 Buffer = Any  # Anything contiguous with the buffer protocol, which has no type before Python 3.12.
 
 _TINY_CHUNK = 4096
@@ -39,6 +41,10 @@ class Input(ABC):
 
     def read_cached(self, offset: int, view: Buffer) -> int | None:
         """Like `readinto`, at any offset and from many threads, if the bytes are in the page cache."""
+        return None
+
+    def use_descriptor(self, call: Callable[[int], _T]) -> _T | None:
+        """Give `call` the file's descriptor, from any thread, if it has one. It stays open meanwhile."""
         return None
 
     @abstractmethod

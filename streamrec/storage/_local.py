@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import errno
 import os
+from collections.abc import Callable
+from typing import TypeVar
 
 import anyio
 from aiofiles.threadpool.binary import AsyncFileIO
@@ -15,6 +17,7 @@ from streamrec.storage._buffered import Buffer, ForwardReader, Window
 from streamrec.storage._files import Descriptor, Identity
 from streamrec.storage._retry import Calls, Policy, retrying
 
+_T = TypeVar("_T")
 _NO_WAIT: int = getattr(os, "RWF_NOWAIT", 0)
 _CLOSE_SECONDS = 0.5
 
@@ -83,6 +86,10 @@ class LocalInput(ForwardReader):
         except NotImplementedError:
             self._try_cache = False
         return None
+
+    def use_descriptor(self, call: Callable[[int], _T]) -> _T | None:
+        file = self._file
+        return file.use(call) if file else None
 
     def _needs_fetching(self, offset: int, size: int) -> bool:
         last = min(offset + size, self.size or 0) - 1

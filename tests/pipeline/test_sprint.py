@@ -6,7 +6,7 @@ import random
 import pytest
 
 import streamrec as sr
-from streamrec.pipeline import _sprint
+from streamrec import _kernel
 from tests.support.frames import flip, frames
 
 
@@ -50,13 +50,13 @@ def test_nested_frames_large_records_and_damage(tmp_path, seed):
 
 
 def test_a_cached_file_is_read_in_segments(tmp_path, monkeypatch):
-    segments, read_segment = [], _sprint.read_segment
+    segments, scan_cached = [], _kernel.scan_cached
 
-    def watched(*arguments):
-        segments.append(read_segment(*arguments))
+    def watched(*arguments, **options):
+        segments.append(scan_cached(*arguments, **options))
         return segments[-1]
 
-    monkeypatch.setattr(_sprint, "read_segment", watched)
+    monkeypatch.setattr(_kernel, "scan_cached", watched)
     (tmp_path / "a").write_bytes(frames([b"x" * 100] * 1000))
     with (tmp_path / "a").open("rb") as file:
         try:
@@ -65,4 +65,4 @@ def test_a_cached_file_is_read_in_segments(tmp_path, monkeypatch):
         except (AttributeError, OSError):  # This file system cannot tell what is cached.
             expected = 0
     assert sr.count_records(tmp_path / "a", buffer_size=4096) == 1000
-    assert expected <= sum(len(segment) for segment in segments if segment) <= expected + 100
+    assert expected <= sum(len(spans) for spans, _, _ in segments) <= expected + 100

@@ -2,7 +2,7 @@
 
 from ._cpu import cpu_path, cpu_paths, use_cpu_path
 from ._encoder import encode_examples
-from ._frames import crc32c, find_header, find_short_header, masked_crc32c, scan_frames, write_frames
+from ._frames import crc32c, find_header, masked_crc32c, scan_cached, scan_frames, write_frames
 from ._memory import allocate, bytes_kept
 from ._parser import Parser
 from ._spans import first_invalid_utf8, gather
@@ -16,10 +16,11 @@ __all__ = [
     "cpu_paths",
     "crc32c",
     "encode_examples",
-    "find_header", "find_short_header",
+    "find_header",
     "first_invalid_utf8",
     "gather",
     "masked_crc32c",
+    "scan_cached",
     "scan_frames",
     "survey",
     "use_cpu_path",

@@ -29,8 +29,14 @@ def scan_frames(
 def find_header(buffer: Buffer, start: int, end: int) -> int:
     """The first position whose 12 bytes are a valid header, or -1."""
 
-def find_short_header(buffer: Buffer, start: int, end: int) -> int:
-    """Like `find_header`, but only for lengths below 2**24, which makes it far quicker."""
+def scan_cached(
+    fd: int, offset: int, length: int, buffer: NDArray[np.uint8], *, verify: bool, max_record_size: int
+) -> tuple[Spans, int, int]:
+    """Read from the page cache the frames that seem to start within `length` bytes of `offset`.
+
+    The first is a guess: the first valid header of a length below 2**24. It stops before anything unusual,
+    and never waits for storage. Gives the spans, and where in `buffer` the frames start and stop, or -1.
+    """
 
 def gather(buffers: Sequence[Buffer], spans: Spans) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
     """The values back to back, and their n + 1 offsets."""

@@ -15,7 +15,11 @@ from streamrec._kernel._types import ScanStatus
 cdef object UINT8 = np.dtype(np.uint8), INT64 = np.dtype(np.int64)
 cdef tuple STATUSES = tuple(ScanStatus)
 
+cdef extern from "intrinsics/page_cache.h" nogil:
+    Py_ssize_t read_cached(int fd, void* into, size_t size, long offset)
+
 cdef enum:
+    CACHE_STEP = 128 << 10
     HEADER = 12
     OVERHEAD = 16
     SEARCH_BLOCK = 32
@@ -149,14 +153,40 @@ cdef Py_ssize_t search_short(Cursor buffer, Py_ssize_t start, Py_ssize_t end) no
     return -1
 
 
-def find_short_header(buffer, Py_ssize_t start, Py_ssize_t end):
-    cdef Buffers held = hold_range(buffer, start, end)
-    cdef Py_ssize_t near_end = min(end, start + WORTH_RELEASING)
-    cdef Py_ssize_t position = search_short(<Cursor>held.views.buf, start, near_end)
-    if position < 0 and near_end < end:
+cdef Py_ssize_t take_cached(Scan* scan, int fd, long offset, Py_ssize_t length, Py_ssize_t capacity) except -2 nogil:
+    """Returns where the first frame starts, or -1."""
+    cdef Py_ssize_t count, first = -1, wanted = length + HEADER
+    while scan.end < wanted:
+        # Each step is checked while it is still in the core's own cache.
+        count = read_cached(fd, <void*>(scan.buffer + scan.end), min(wanted - scan.end, CACHE_STEP), offset + scan.end)
+        if count <= 0:
+            break
+        if first < 0:
+            first = search_short(scan.buffer, max(0, scan.end - HEADER + 1), scan.end + count)
+            scan.position = first
+        scan.end += count
+        if first < 0:
+            continue
+        if take_frames(scan) != INCOMPLETE:
+            break
+        if scan.position < length and scan.position + HEADER <= scan.end:  # A checked header: finish its frame.
+            count = min(load64(scan.buffer + scan.position), <uint64_t>capacity)
+            wanted = max(wanted, min(scan.position + OVERHEAD + count, capacity))
+    return first
+
+
+def scan_cached(int fd, long offset, Py_ssize_t length, buffer, *, bint verify, max_record_size):
+    cdef uint8_t[::1] target = buffer
+    if offset < 0 or not 0 < length <= target.shape[0] - HEADER:
+        raise ValueError(f"cannot read {length} bytes at {offset} into a buffer of {target.shape[0]}")
+    cdef Scan scan = Scan(&target[0], -1, 0, verify, min(max_record_size, 2**64 - 1), -1, Vector(NULL, 0, 0))
+    cdef Py_ssize_t first
+    try:
         with nogil:
-            position = search_short(<Cursor>held.views.buf, near_end - HEADER + 1, end)
-    return position
+            first = take_cached(&scan, fd, offset, length, target.shape[0])
+        return to_array(&scan.spans, (scan.spans.size // sizeof(Span), 3), INT64), first, scan.position
+    finally:
+        discard(&scan.spans)
 
 
 cdef void put_frames(Values values, uint8_t* out) noexcept nogil:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import struct
 from collections.abc import Iterator, Sequence
 
@@ -97,10 +98,24 @@ def find_header(buffer: Buffer, start: int, end: int) -> int:
     return -1
 
 
-def find_short_header(buffer: Buffer, start: int, end: int) -> int:
-    while (found := find_header(buffer, start, end)) >= 0 and any(_view(buffer)[found + 3 : found + 8]):
-        start = found + 1
-    return found
+def scan_cached(
+    fd: int, offset: int, length: int, buffer: NDArray[np.uint8], *, verify: bool, max_record_size: int
+) -> tuple[Spans, int, int]:
+    if offset < 0 or not 0 < length <= len(buffer) - 12:
+        raise ValueError(f"cannot read {length} bytes at {offset} into a buffer of {len(buffer)}")
+    try:
+        end = os.preadv(fd, [buffer.data], offset, os.RWF_NOWAIT)
+    except (AttributeError, OSError):
+        end = 0
+    first = -1
+    while (first := find_header(buffer, first + 1, min(end, length + 12))) >= 0:
+        if not buffer[first + 3 : first + 8].any():
+            break
+    else:
+        return np.empty((0, 3), np.int64), -1, -1
+    spans, _, _ = scan_frames(buffer, first, end, verify=verify, max_record_size=max_record_size)
+    spans = spans[spans[:, 1] - 12 < length]
+    return spans, first, int(spans[-1].sum()) + 4 if len(spans) else first
 
 
 def gather(buffers: Sequence[Buffer], spans: Spans) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
