@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import sys
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable
@@ -37,7 +38,10 @@ class Channel:
         self.priority = priority
         self.current = False  # Its steps are next in line.
         self.wanted = False  # And the next stage is waiting for them.
-        self.eager = True  # Reading it before its turn saves time: it waits for storage, or is inflated.
+        self.lead = (
+            sys.maxsize
+        )  # Before its turn, it may read if fewer than this many earlier jobs still run.
+        self.jobs_before = 0
         self.closed = False
         self.follower: Channel | None = None
         self._is_next = False  # The one before it has nothing more to start.
@@ -53,13 +57,13 @@ class Channel:
 
     def try_reserve(self, nbytes: int) -> bool:
         budget = self._budget
-        if self.current or (self._is_next and not self.eager):
+        if self.current or (self._is_next and not self.lead):
             # If nothing else can move, waiting would be a deadlock: this read goes over the limit, alone.
             stuck = self.wanted and not self._held and not self._outbox
             shallow = not self._held or self._held + nbytes <= self._depth
             allowed = stuck or (shallow and budget.used + nbytes <= budget.limit * _CURRENT_SHARE)
         else:
-            allowed = self.eager and budget.used + nbytes <= budget.limit * _AHEAD_SHARE
+            allowed = self.jobs_before < self.lead and budget.used + nbytes <= budget.limit * _AHEAD_SHARE
         if allowed:
             self._held += nbytes
             budget.used += nbytes
@@ -149,8 +153,10 @@ class Track:
 
     async def start(self, job: Job) -> None:
         await self.free_lane()
+        channel = self._shared or self._add_channel()
+        channel.jobs_before = self._running
         self._running += 1
-        self._tasks.start_soon(self._work, job, self._shared or self._add_channel())
+        self._tasks.start_soon(self._work, job, channel)
 
     async def _work(self, job: Job, channel: Channel) -> None:
         try:
@@ -163,6 +169,10 @@ class Track:
         finally:
             self._running -= 1
             self._lane_freed.notify()
+            later = channel.follower
+            while later is not None:
+                later.jobs_before, later = later.jobs_before - 1, later.follower
+            self._outbox.budget.release()
 
     async def get(self, deadline: float | None) -> Step | Pause:
         """The next step, or IDLE if there is none by `deadline` on the monotonic clock."""

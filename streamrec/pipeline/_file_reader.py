@@ -210,10 +210,14 @@ class FileReader:
             self.start_at(self._place)
         item = await self._confirmed(self._read)
         if isinstance(item, Chunk) and not self._ahead:
-            is_cached = self.frames.codec == PLAIN and self.entry.location and not self._input.slow
-            # Reading such a file ahead of its turn would only push the current one out of the CPU's cache.
-            self._channel.eager = not is_cached
-            if is_cached:
+            if self._input.slow or self.entry.location is None:
+                self._channel.lead = sys.maxsize
+            elif self.frames.codec != PLAIN:
+                self._channel.lead = self._options.workers  # One thread inflates each file.
+            else:
+                self._channel.lead = (
+                    0  # Reading it early would only push the current file out of the CPU's cache.
+                )
                 self._refuse_overwritten(before)
                 stop = min(stop or sys.maxsize, self._input.size or 0)
                 self._sprint.consider(self._input, self._place.offset, stop, self._place.last_size)
@@ -336,7 +340,9 @@ class FileReader:
                 await self._channel.reserve(wanted)
                 self._reserved = wanted
             try:
-                item = await self._flow.workers.run(call, priority=self._channel.priority)
+                # A file is inflated by one thread at a time, so its steps must not queue behind decoding.
+                urgent = self._channel.current and self.frames.codec not in (PLAIN, None)
+                item = await self._flow.workers.run(call, priority=-1 if urgent else self._channel.priority)
             except (DataLossError, LimitError) as error:
                 item = error
             if self.meter:
