@@ -30,7 +30,7 @@ $(VENV)/.group-%: $(VENV)/.made pyproject.toml
 
 .PRECIOUS: $(VENV)/.group-%
 TESTING := $(VENV)/.extras $(VENV)/.group-test
-BENCHING := $(TESTING) $(VENV)/.group-oracle
+BENCHING := $(TESTING) $(VENV)/.group-oracle $(VENV)/.group-bench
 EVERYTHING := $(BENCHING) $(VENV)/.group-training $(VENV)/.group-lint $(VENV)/.group-build
 
 demo: $(VENV)/.package ## Write a few gzip shards, and stream them into safetensors
@@ -62,6 +62,7 @@ bench-all: bench $(EVERYTHING) ## Every benchmark but the other peers
 
 bench-peers: $(BENCHING) ## DALI, tfx-bsl and tfrecord, each in an environment of its own
 	$(BIN)/python -m bench.peers
+	$(BIN)/python -m bench.chart
 
 soak: $(TESTING) ## Kill a running ingest hundreds of times, and check its output
 	$(BIN)/python -m tests.soak
