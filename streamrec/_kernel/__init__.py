@@ -47,6 +47,7 @@ masked_crc32c = _chosen.masked_crc32c
 scan_frames = _chosen.scan_frames
 find_header = _chosen.find_header
 scan_cached = _chosen.scan_cached
+read_files = _chosen.read_files
 gather = _chosen.gather
 write_frames = _chosen.write_frames
 first_invalid_utf8 = _chosen.first_invalid_utf8

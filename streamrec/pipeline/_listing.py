@@ -55,6 +55,12 @@ class Route:
         del self._open[number]
         self._flow.stats.files_done += 1
 
+    def _move_or_finish(self, number: int, end: int, place: Place) -> None:
+        if place.offset == end:
+            self._finish(number)
+        else:
+            self._move(number, place)
+
     def start(self, track: Track, to_skip: int = 0) -> None:
         self._to_skip = to_skip
         track.run(partial(self._launch, track))
@@ -87,6 +93,11 @@ class Route:
             if chunks is None:
                 await self._read(number, channel)
                 return
+            # Reaching its last record finishes the file, which halves the steps. Not in a shuffle, whose
+            # order depends on when files finish, and so must not depend on how they were read.
+            needs_mark = not chunks or flow.options.shuffle
+            if not needs_mark:
+                file.move = partial(self._move_or_finish, number, chunks[-1].end().offset)
             pump = Pump(flow, channel, self._pieces[number], file, flow.origin)
             while self._to_skip and chunks:
                 chunk = chunks.pop(0)
@@ -96,7 +107,8 @@ class Route:
                 chunks[:0] = [chunk.cut(passed, len(chunk))] if passed < len(chunk) else []
             await pump.put_whole(chunks)
             flow.stats.stored_bytes_read += entry.size or 0
-            channel.put(Mark(partial(self._finish, number), pump.quarantine))
+            if needs_mark or pump.quarantine:
+                channel.put(Mark(partial(self._finish, number), pump.quarantine))
 
         await read_group(flow, channel, files, take)
         if skipped is not None:

@@ -11,6 +11,8 @@ from streamrec.pipeline._file_reader import frame_reader
 from streamrec.pipeline._reading import Flow
 from streamrec.pipeline._steps import Chunk, File
 from streamrec.records._bundle import Bundle, Signal
+from streamrec.records._codecs import PLAIN
+from streamrec.records._whole import whole_plain_file
 from streamrec.storage._entry import Entry
 from streamrec.storage._input import BytesInput, read_small
 
@@ -89,7 +91,11 @@ async def read_group(
 
 
 def _cut(flow: Flow, file: File, content: bytes, digest: bool) -> list[Chunk] | None:
-    size = flow.options.buffer_size
+    options, size = flow.options, flow.options.buffer_size
+    if options.compression in ("auto", PLAIN) and (
+        whole := whole_plain_file(content, options.verify, options.max_record_size)
+    ):
+        return [Chunk.of(whole, file, flow.origin, digest=digest)]
     frames = frame_reader(BytesInput(content), file.path, flow.options, flow.origin)
     chunks: list[Chunk] = []
     try:

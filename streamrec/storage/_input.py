@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
+import itertools
 import os
-import time
 from collections.abc import AsyncIterable, Sequence
 
 import anyio
 from anyio.abc import TaskGroup
 
+from streamrec import _kernel
 from streamrec.storage._buffered import BytesInput, Input, Window
 from streamrec.storage._entry import Entry
 from streamrec.storage._local import LocalInput
-from streamrec.storage._retry import Calls, FileChanged, Policy, is_retryable, retrying
+from streamrec.storage._retry import Calls, FileChanged, Policy, retrying
 from streamrec.storage._streams import (
     FileObject,
     Pipe,
@@ -27,7 +29,7 @@ from streamrec.storage._urls import is_url
 __all__ = ["BytesInput", "FileChanged", "Input", "Window", "open_input", "read_small"]
 
 MAX_SMALL_FILE = 64 << 20
-_SLOW_FILE_SECONDS = 0.002
+_QUICK_SECONDS = 0.1
 
 
 async def open_input(
@@ -83,12 +85,15 @@ async def read_small(entries: Sequence[Entry], policy: Policy) -> list[bytes | O
     A file that turns out larger than `MAX_SMALL_FILE` gives EFBIG, and needs `open_input`.
     """
     quick: list[bytes] = []
-    if entries and _is_local(entries[0]):
-        try:
-            await Calls(entries[0].path, policy.timeout).run(_read_while_quick, entries, quick)
-        except OSError as error:  # The file that failed is tried again below.
-            if policy.on_retry and is_retryable(error):
-                policy.on_retry(entries[min(len(quick), len(entries) - 1)].path, error)
+    if local := list(itertools.takewhile(_is_local, entries)):
+        paths, sizes = (
+            [os.fsencode(entry.location or "") for entry in local],
+            [entry.size or 0 for entry in local],
+        )
+        with contextlib.suppress(TimeoutError):  # What it leaves, or fails on, is read with retries below.
+            quick = await Calls(local[0].path, policy.timeout).run(
+                _kernel.read_files, paths, sizes, _QUICK_SECONDS
+            )
     results: list[bytes | OSError] = [*quick]
     for entry in entries[len(results) :]:
         try:
@@ -100,15 +105,6 @@ async def read_small(entries: Sequence[Entry], policy: Policy) -> list[bytes | O
 
 def _is_local(entry: Entry) -> bool:
     return entry.location is not None and not is_url(entry.location)
-
-
-def _read_while_quick(entries: Sequence[Entry], results: list[bytes]) -> None:
-    started = time.monotonic()
-    for entry in entries:
-        # The allowance of a few files covers a wait for the GIL.
-        if not _is_local(entry) or time.monotonic() - started > _SLOW_FILE_SECONDS * (len(results) + 8):
-            return
-        results.append(_read_local(entry))
 
 
 def _read_local(entry: Entry) -> bytes:

@@ -2,6 +2,7 @@
 
 from ._cpu import cpu_path, cpu_paths, use_cpu_path
 from ._encoder import encode_examples
+from ._files import read_files
 from ._frames import crc32c, find_header, masked_crc32c, scan_cached, scan_frames, write_frames
 from ._memory import allocate, bytes_kept
 from ._parser import Parser
@@ -20,6 +21,7 @@ __all__ = [
     "first_invalid_utf8",
     "gather",
     "masked_crc32c",
+    "read_files",
     "scan_cached",
     "scan_frames",
     "survey",

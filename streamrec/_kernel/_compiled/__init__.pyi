@@ -38,6 +38,9 @@ def scan_cached(
     and never waits for storage. Gives the spans, and where in `buffer` the frames start and stop, or -1.
     """
 
+def read_files(paths: Sequence[bytes], sizes: Sequence[int], seconds: float) -> list[bytes]:
+    """The contents of the files, up to one that fails or has another size, or until `seconds` have passed."""
+
 def gather(buffers: Sequence[Buffer], spans: Spans) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
     """The values back to back, and their n + 1 offsets."""
 

@@ -1,6 +1,7 @@
 """The kernel's plain twin, on google-crc32c and protobuf. `_compiled/__init__.pyi` describes both."""
 
 from streamrec._kernel._plain._encoder import encode_examples, serialize_feature
+from streamrec._kernel._plain._files import read_files
 from streamrec._kernel._plain._frames import (
     allocate,
     crc32c,
@@ -26,6 +27,7 @@ __all__ = [
     "first_invalid_utf8",
     "gather",
     "masked_crc32c",
+    "read_files",
     "scan_cached",
     "scan_frames",
     "serialize_feature",
