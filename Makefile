@@ -17,11 +17,7 @@ $(VENV)/.made:
 	touch $@
 
 $(VENV)/.package: $(VENV)/.made pyproject.toml $(KERNEL_SOURCES)
-	$(INSTALL) --editable .
-	touch $@
-
-$(VENV)/.extras: $(VENV)/.package
-	$(INSTALL) 'streamrec[all]'
+	$(INSTALL) --editable '.[all]'
 	touch $@
 
 $(VENV)/.group-%: $(VENV)/.made pyproject.toml
@@ -29,7 +25,7 @@ $(VENV)/.group-%: $(VENV)/.made pyproject.toml
 	touch $@
 
 .PRECIOUS: $(VENV)/.group-%
-TESTING := $(VENV)/.extras $(VENV)/.group-test
+TESTING := $(VENV)/.package $(VENV)/.group-test
 BENCHING := $(TESTING) $(VENV)/.group-oracle $(VENV)/.group-bench
 EVERYTHING := $(BENCHING) $(VENV)/.group-training $(VENV)/.group-lint $(VENV)/.group-build
 

@@ -48,10 +48,10 @@ def peak_mb():
     return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
 
 
-def best_pass(one_pass, rows, before=lambda: None):
+def best_pass(one_pass, rows, before=lambda: None, least_seconds=_LEAST_SECONDS):
     """The best of at least 3 passes and 2 seconds. Each pass returns its row count, which must be `rows`."""
     times = []
-    while len(times) < _LEAST_PASSES or sum(times) < _LEAST_SECONDS:
+    while len(times) < _LEAST_PASSES or sum(times) < least_seconds:
         before()
         started = time.perf_counter()
         counted = one_pass()

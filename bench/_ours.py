@@ -19,6 +19,8 @@ def _spec(kind, dtype, shape=(), default=None):
 
 
 def decoder(job):
+    if job.get("no_spec"):
+        return None
     if not job["features"]:
         return sr.Payloads()
     features, sequence = (
@@ -46,6 +48,13 @@ def read(job, options=None):
     return best_pass(one_pass(job, **(options or {})), job["rows"])
 
 
+def by_workers(job):
+    """The rates of one worker and of two, taken in turns so that both meet the same noise."""
+    passes = [one_pass(job, workers=count) for count in (1, 2)]
+    rounds = [[best_pass(run, job["rows"], least_seconds=0.5)["rate"] for run in passes] for _ in range(4)]
+    return [max(rates) for rates in zip(*rounds, strict=True)]
+
+
 def join_shards(job, folder, compression=None):
     """Copy the job's records into one indexed file, and return its path."""
     path = os.path.join(folder, "joined.tfrecord")
@@ -55,6 +64,7 @@ def join_shards(job, folder, compression=None):
     ):
         for batch in batches:
             writer.write_many(batch["payload"])
+    os.sync()  # Or writing it back would take a core during the measurement.
     return path
 
 

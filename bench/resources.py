@@ -1,6 +1,7 @@
 """Memory, event loop latency, threads, import time, use of cores, and growth with the size of the job."""
 
 import asyncio
+import compileall
 import gzip
 import io
 import os
@@ -17,7 +18,7 @@ import numpy as np
 
 import streamrec as sr
 from bench import _growth, _ours
-from bench._measure import CACHE, in_subprocess, peak_mb
+from bench._measure import CACHE, ROOT, in_subprocess, peak_mb
 from bench._report import Report, at_least, parse_arguments, under
 from bench._workloads import prepare
 
@@ -162,6 +163,7 @@ def _import_seconds(statement):
 
 
 def imports(report, scale):
+    compileall.compile_dir(ROOT / "streamrec", quiet=1)  # As an install does.
     report.table("Import time beyond numpy's", "statement", "seconds", "target", "", first_width=42)
     for statement in ("import streamrec", "from streamrec import Fixed, read_batches"):
         extra = _import_seconds(statement)
@@ -170,12 +172,27 @@ def imports(report, scale):
 
 
 def workers(report, scale):
-    report.table("Records a second by workers", "workload", "1 worker", "2 workers", "ratio", "target", "")
+    report.table(
+        "Records a second by workers",
+        "workload",
+        "1 worker",
+        "2 workers",
+        "ratio",
+        "target",
+        "",
+        first_width=28,
+    )
     with tempfile.TemporaryDirectory(dir=CACHE) as folder:
         for name, job in prepare(["tabular", "tokens"], scale).items():
             joined = in_subprocess(_ours.join_shards, job, folder)
-            for label, case in ((name, job), (f"{name}, one file", {**job, "paths": [joined]})):
-                one, two = (in_subprocess(_ours.read, case, {"workers": count})["rate"] for count in (1, 2))
+            one_file = {**job, "paths": [joined]}
+            cases = {
+                name: job,
+                f"{name}, one file": one_file,
+                f"{name}, one file, no spec": {**one_file, "no_spec": True},
+            }
+            for label, case in cases.items():
+                one, two = in_subprocess(_ours.by_workers, case)
                 report.save(f"workers: {label}", [one, two])
                 report.row(label, one, two, *at_least(two / one, 1.7))
 
