@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import re
-import signal
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
@@ -25,6 +23,7 @@ from streamrec.cli._output import (
     note,
 )
 from streamrec.cli._progress import progress_bar
+from streamrec.cli._staging import unwinding_on_sigterm
 
 if TYPE_CHECKING:
     from streamrec.checkpoint import CheckpointReader, TensorInfo
@@ -179,11 +178,8 @@ def export(
     stats = Stats()
     with (
         progress_bar("export", lambda: (stats.bytes, stats.stored_bytes, counted(stats.records, "tensor"))),
-        contextlib.ExitStack() as undo,
+        unwinding_on_sigterm(),
     ):
-        # Ending through an exception removes the drafts, which are hidden and may be huge.
-        previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-        undo.callback(signal.signal, signal.SIGTERM, previous)
         report = export_safetensors(
             path,
             to,

@@ -45,19 +45,26 @@ def _identity(file: str | int | Path) -> tuple[int, int] | None:
 
 
 @contextlib.contextmanager
+def unwinding_on_sigterm() -> Iterator[None]:
+    """End through an exception, which removes drafts: they are hidden and may be huge."""
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+@contextlib.contextmanager
 def staging_folder(beside: Path) -> Iterator[Path]:
     """A hidden folder, which no source lists. It is removed at the end, also on SIGTERM."""
     beside.parent.mkdir(parents=True, exist_ok=True)
-    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
+    with unwinding_on_sigterm():
         try:
             folder = tempfile.TemporaryDirectory(".tmp", ".streamrec-", beside.resolve().parent)
         except OSError as error:
             raise OSError(error.errno, error.strerror, str(beside)) from None
         with folder:
             yield Path(folder.name)
-    finally:
-        signal.signal(signal.SIGTERM, previous)
 
 
 def publish(staged: list[Path], names: list[Path]) -> None:
