@@ -73,7 +73,8 @@ class Assembler:
                     f"a transform returns a mapping of names to columns, not {type(returned).__name__}"
                 )
             batch = Batch(returned, seed=seed)
-        return Outcome(plan.steps, batch, batch.nbytes)
+        steps: list[Step] = [step.spent() if isinstance(step, Rows) else step for step in plan.steps]
+        return Outcome(steps, batch, batch.nbytes)
 
 
 def _payloads(runs: list[Rows]) -> Bytes:

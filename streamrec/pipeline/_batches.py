@@ -74,7 +74,6 @@ class BatchStream(SourceStream[Batch]):
                 self._flow.stats.batches += 1
             elif self._for_sink and steps:
                 batch = Batch({}, 0)
-            del steps
             if batch is not None:
                 batch.cursor = self.cursor
                 yield batch

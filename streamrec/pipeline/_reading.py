@@ -72,7 +72,7 @@ class Flow:
 
     def track(self, *, ordered: bool, lanes: int | None = None, depth: int = 0) -> Track:
         options = self.options
-        depth = max(depth, (options.workers + 2) * options.buffer_size)
+        depth = max(depth, (options.workers + 1) * options.buffer_size)
         return Track(
             self.outbox, self.tasks, lanes=lanes or options.max_open_files, depth=depth, ordered=ordered
         )

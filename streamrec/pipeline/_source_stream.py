@@ -174,11 +174,10 @@ class SourceStream(Stream[_T]):
     def _deliver(self, steps: Iterable[Step]) -> None:
         stats = self._flow.stats
         for step in steps:
-            step.apply()
-            if isinstance(step, Mark):
-                self._passed += step.passed
-            else:
-                self._records += len(step)
-                stats.records += len(step)
-                stats.bytes += step.frame_bytes()
+            mark = step if isinstance(step, Mark) else step.spent()
+            mark.apply()
+            self._passed += mark.passed
+            self._records += mark.records
+            stats.records += mark.records
+            stats.bytes += mark.nbytes
         stats.seconds = time.monotonic() - self._clock

@@ -42,7 +42,7 @@ class Sprint:
         if not running and self._next < self._stop:
             await channel.reserve(self._size)
             self._launch()
-        while len(running) < self._flow.options.workers + 2 and self._next < self._stop:
+        while len(running) <= self._flow.options.workers and self._next < self._stop:
             if not channel.try_reserve(self._size):
                 break
             self._launch()

@@ -29,12 +29,14 @@ _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 @dataclass(slots=True)
 class Mark:
-    """Progress without records."""
+    """Progress that holds no records."""
 
     apply: Callable[[], object]
     skip: Skip | None = None
     passed: int = 0  # Records left out by `skip=`.
     cost: int = _STEP_BYTES
+    records: int = 0  # Where it stands for records that have been decoded: how many,
+    nbytes: int = 0  # and the size of their frames.
 
 
 def stay() -> None:
@@ -69,6 +71,10 @@ class Rows(ABC):
 
     def apply(self) -> None:
         self.mover()()
+
+    def spent(self) -> Mark:
+        """What is left once the rows have been used. Their buffers can then be reused, still warm."""
+        return Mark(self.mover(), records=len(self.spans), nbytes=self.frame_bytes())
 
     @abstractmethod
     def offsets(self) -> NDArray[np.int64]:
