@@ -48,11 +48,11 @@ def read(job, options=None):
     return best_pass(one_pass(job, **(options or {})), job["rows"])
 
 
-def by_workers(job):
-    """The rates of one worker and of two, taken in turns so that both meet the same noise."""
-    passes = [one_pass(job, workers=count) for count in (1, 2)]
-    rounds = [[best_pass(run, job["rows"], least_seconds=0.5)["rate"] for run in passes] for _ in range(4)]
-    return [max(rates) for rates in zip(*rounds, strict=True)]
+def in_turns(job, *variants):
+    """The best pass under each set of options, taken in turns so that all meet the same noise."""
+    passes = [one_pass(job, **options) for options in variants]
+    rounds = [[best_pass(run, job["rows"], least_seconds=0.5) for run in passes] for _ in range(4)]
+    return [max(results, key=lambda result: result["rate"]) for results in zip(*rounds, strict=True)]
 
 
 def join_shards(job, folder, compression=None):

@@ -192,7 +192,8 @@ def workers(report, scale):
                 f"{name}, one file, no spec": {**one_file, "no_spec": True},
             }
             for label, case in cases.items():
-                one, two = in_subprocess(_ours.by_workers, case)
+                results = in_subprocess(_ours.in_turns, case, {"workers": 1}, {"workers": 2})
+                one, two = (result["rate"] for result in results)
                 report.save(f"workers: {label}", [one, two])
                 report.row(label, one, two, *at_least(two / one, 1.7))
 

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
+import anyio
 import numpy as np
 from numpy.typing import NDArray
 
@@ -36,12 +37,18 @@ def derived_seed(options: Options, purpose: str, number: int) -> int:
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little")
 
 
-def permutation(count: int, seed: int) -> NDArray[np.intp]:
-    """The order that sorts the outputs of SplitMix64. They are all distinct, so any sort gives the same."""
+def permutation(count: int, seed: int) -> NDArray[np.int64]:
+    """The order that sorts the outputs of SplitMix64.
+
+    Each has its position put in its low bits: they are then distinct, and sorting values beats `argsort`.
+    """
     keys = np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(seed)
     keys = (keys ^ (keys >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     keys = (keys ^ (keys >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return np.argsort(keys ^ (keys >> np.uint64(31)))
+    low = np.uint64((1 << count.bit_length()) - 1)
+    keys = (keys ^ (keys >> np.uint64(31))) & ~low | np.arange(count, dtype=np.uint64)
+    keys.sort()
+    return (keys & low).view(np.int64)
 
 
 def _deal(pieces: list[Piece], seed: int) -> list[list[Piece]]:
@@ -58,7 +65,7 @@ def _deal(pieces: list[Piece], seed: int) -> list[list[Piece]]:
 @dataclass(slots=True)
 class _Window:
     chunks: list[Chunk]
-    order: NDArray[np.intp]  # For each row, its number among the chunks' rows laid end to end.
+    order: NDArray[np.int64]  # For each row, its number among the chunks' rows laid end to end.
     firsts: NDArray[np.int64]  # That number for each chunk's first row.
     spans: NDArray[np.int64]  # In shuffled order; the buffer number is the chunk's.
     buffers: tuple[object, ...]
@@ -186,18 +193,40 @@ class ShuffledReading(Reading):
             lane.track = self._flow.track(ordered=True, lanes=lanes, depth=depth)
             lane.route.start(lane.track)
         self._upcoming = self._state
+        # The next window is made while this one is decoded, if both fit.
+        self._works_ahead = 5 * options.shuffle_bytes <= 2 * self._flow.outbox.budget.limit
+        self._making: anyio.Event | None = None
 
     async def get(self, deadline: float | None) -> Step | Pause:
-        while not self._steps:
+        while self._making is not None or not self._steps:
             if deadline is not None:
                 return IDLE
-            if all(lane.route.is_done for lane in self._lanes):
+            if self._making is None and not self._begin_window():
                 return END
-            await self._next_window()
+            assert self._making is not None
+            await self._making.wait()
+            self._making = None
         step = self._steps.popleft()
         if isinstance(step, Exception):
             raise step
+        if self._works_ahead and not self._steps:
+            self._begin_window()
         return step
+
+    def _begin_window(self) -> bool:
+        if all(lane.route.is_done for lane in self._lanes):
+            return False
+
+        async def make(made: anyio.Event) -> None:
+            try:
+                await self._next_window()
+            except Exception as error:
+                self._steps.append(error)
+            made.set()
+
+        self._making = anyio.Event()
+        self._flow.tasks.start_soon(make, self._making)
+        return True
 
     def _gathered(self) -> list[TrackState]:
         return [lane.route.state() for lane in self._lanes]

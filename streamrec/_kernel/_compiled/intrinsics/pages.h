@@ -21,8 +21,7 @@ static inline void *take_pages(size_t size) {
     start = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (start == MAP_FAILED) return NULL;
 #ifdef MADV_HUGEPAGE
-    /* Not the front: a large buffer that only ever holds a small file should cost small pages. */
-    if (size >= 4 << 20) madvise((char *)start + (256 << 10), size - (256 << 10), MADV_HUGEPAGE);
+    if (size >= 4 << 20) madvise(start, size, MADV_HUGEPAGE);
 #endif
     return start;
 }
