@@ -48,7 +48,8 @@ def permutation(count: int, seed: int) -> NDArray[np.int64]:
     low = np.uint64((1 << count.bit_length()) - 1)
     keys = (keys ^ (keys >> np.uint64(31))) & ~low | np.arange(count, dtype=np.uint64)
     keys.sort()
-    return (keys & low).view(np.int64)
+    order: NDArray[np.int64] = (keys & low).view(np.int64)
+    return order
 
 
 def _deal(pieces: list[Piece], seed: int) -> list[list[Piece]]:
