@@ -5,6 +5,7 @@ import os
 import random
 import subprocess
 import sys
+import threading
 
 import anyio
 import psutil
@@ -76,18 +77,20 @@ def test_a_hung_read_does_not_hold_up_exit(path):
     assert "io_timeout" in done.stderr and str(path) in done.stderr
 
 
-async def test_few_of_many_shards_are_open_at_once(tmp_path, mount):
+async def test_few_of_many_shards_are_open_at_once(tmp_path, mount, monkeypatch):
     write_files(tmp_path, map(str, range(60)), frames(PAYLOADS[:20]))
-    opened, process = [], psutil.Process()
+    opened, process, real_open, counting = [], psutil.Process(), os.open, threading.Lock()
 
-    def count_open(name, offset):
-        if offset == 0:
+    def open_and_count(*args, **options):
+        with counting:  # A count takes time, and would include files that were never open together.
+            fd = real_open(*args, **options)
             opened.append(sum(file.path.startswith(str(tmp_path)) for file in process.open_files()))
+        return fd
 
-    mount.fault = count_open
+    monkeypatch.setattr(os, "open", open_and_count)
     async with sr.read_records(tmp_path, max_open_files=4, buffer_size=1 << 16) as records:
         assert [record.data async for record in records] == PAYLOADS[:20] * 60
-    assert 0 < max(opened) <= 4
+    assert len(opened) == 60 and max(opened) <= 4
 
 
 async def test_a_followed_mount_may_fail_then_list_empty_then_return(tmp_path, monkeypatch, quick_retries):
