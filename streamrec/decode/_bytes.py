@@ -134,11 +134,13 @@ class Bytes(Sequence[Any]):
         return self._from_packed(*self._packed(), self.shape)
 
     def _values(self) -> Iterator[Any]:
+        return map(self._load, self._memoryviews())
+
+    def _memoryviews(self) -> Iterator[memoryview]:
         views = [memoryview(buffer) for buffer in self._buffers]
-        load = self._load
         for first in range(0, len(self._spans), _VALUES_PER_STEP):
             for number, start, length in self._spans[first : first + _VALUES_PER_STEP].tolist():
-                yield load(views[number][start : start + length])
+                yield views[number][start : start + length]
 
     @property
     def nbytes(self) -> int:

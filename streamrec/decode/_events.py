@@ -39,8 +39,8 @@ class Events(MessageDecoder[list[EventRow]]):
     def __init__(self, *, max_tensor_size: int = MAX_TENSOR_SIZE) -> None:
         super().__init__(max_tensor_size)
 
-    def _parse(self, payload: bytes, tensors: TensorReader) -> list[EventRow]:
-        return event_rows(parse_event(payload), tensors)
+    def _parse(self, payload: memoryview, tensors: TensorReader) -> list[EventRow]:
+        return event_rows(parse_event(bytes(payload)), tensors)
 
     def decode(self, payloads: Bytes) -> dict[str, Column]:
         return self.decode_rows(payloads)[0]

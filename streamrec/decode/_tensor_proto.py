@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 from collections.abc import Iterable
@@ -13,12 +14,14 @@ from numpy.typing import ArrayLike, NDArray
 from streamrec import _proto
 from streamrec._errors import DecodeError, LimitError
 from streamrec.decode._dtypes import TensorType, type_of_dtype, type_of_number
-from streamrec.decode._varint import read_varints, write_varint
+from streamrec.decode._varint import read_varint, read_varints, write_varint
 
 Array: TypeAlias = NDArray[Any]
 
 MAX_TENSOR_SIZE = 1 << 30
 MAX_RANK = 64 if int(np.__version__.partition(".")[0]) >= 2 else 32  # numpy's own bound
+
+_DTYPE_TAG, _SHAPE_TAG, _VERSION_TAG, _CONTENT_TAG = b"\x08\x12\x18\x22"
 
 # What protobuf holds in each numeric value field.
 _FIELD_DTYPES = {
@@ -47,13 +50,25 @@ def tensor_to_array(
     huge array. Filling one past `max_tensor_size` bytes raises `LimitError`; a repeated string counts at its
     full length each time. A message that is no valid tensor raises `DecodeError`.
     """
-    message = parse_tensor(tensor) if isinstance(tensor, bytes | bytearray | memoryview) else tensor
-    if not hasattr(message, "tensor_content"):
+    if isinstance(tensor, bytes | bytearray | memoryview):
+        message, content = parse_tensor(tensor)
+    elif hasattr(tensor, "tensor_shape"):
+        message, content = tensor, tensor.tensor_content
+    else:
         raise TypeError(f"expected a TensorProto or its bytes, not {type(tensor).__name__}")
+    return writable(view_tensor(message, content, max_tensor_size))
+
+
+def writable(array: Array) -> Array:
+    return array if array.flags.writeable else array.copy()
+
+
+def view_tensor(message: _proto.TensorProto, content: bytes | memoryview, max_tensor_size: int) -> Array:
+    """The values of `message`, whose tensor_content is `content`. A read-only array shares its memory."""
     kind = type_of_number(message.dtype)
     require_values(kind)
     shape = read_shape(message.tensor_shape)
-    if content := message.tensor_content:
+    if content:
         return _from_content(content, kind, shape).reshape(shape)
     values, count = listed_values(message, kind), math.prod(shape)
     if len(values) < count:
@@ -82,13 +97,32 @@ def array_to_tensor(array: ArrayLike) -> _proto.TensorProto:
     return message
 
 
-def parse_tensor(data: bytes | bytearray | memoryview) -> _proto.TensorProto:
+def parse_tensor(data: bytes | bytearray | memoryview) -> tuple[_proto.TensorProto, bytes | memoryview]:
+    """A message and its tensor_content. Protobuf copies all it sees, so the message may lack that field."""
     from google.protobuf.message import DecodeError as ProtobufError
 
+    head, content = _split_content(memoryview(data).cast("B").toreadonly())
     try:
-        return _proto.TensorProto.FromString(bytes(data))
+        message = _proto.TensorProto.FromString(bytes(head))
     except ProtobufError:
         raise DecodeError("not a serialized TensorProto") from None
+    return message, message.tensor_content if content is None else content
+
+
+def _split_content(data: memoryview) -> tuple[memoryview, memoryview | None]:
+    """Cut off tensor_content where writers put it: last, and after the fields with lower numbers."""
+    end = 0
+    with contextlib.suppress(IndexError, ValueError):
+        for tag in (_DTYPE_TAG, _SHAPE_TAG, _VERSION_TAG):
+            if data[end] == tag:
+                value, end = read_varint(data, end + 1)
+                end += value if tag == _SHAPE_TAG else 0
+        if data[end] == _CONTENT_TAG:
+            length, start = read_varint(data, end + 1)
+            # Versions of protobuf differ on lengths of over five bytes.
+            if start + length == len(data) and start - end <= 6:
+                return data[:end], data[start:]
+    return data, None
 
 
 def require_values(kind: TensorType) -> None:
@@ -189,17 +223,17 @@ def string_array(items: Iterable[bytes], count: int) -> Array:
     return np.fromiter(items, object, count)
 
 
-def split_strings(data: bytes, start: int, lengths: list[int]) -> Array:
+def split_strings(data: bytes | memoryview, start: int, lengths: list[int]) -> Array:
     """Cut strings that lie back to back from `start`."""
     edges = itertools.pairwise(itertools.accumulate(lengths, initial=start))
-    return string_array((data[begin:end] for begin, end in edges), len(lengths))
+    return string_array((bytes(data[begin:end]) for begin, end in edges), len(lengths))
 
 
 def _word_size(kind: TensorType) -> int:
     return kind.dtype.itemsize // (2 if kind.dtype.kind == "c" else 1)
 
 
-def _from_content(content: bytes, kind: TensorType, shape: tuple[int, ...]) -> Array:
+def _from_content(content: bytes | memoryview, kind: TensorType, shape: tuple[int, ...]) -> Array:
     count = math.prod(shape)
     if kind.is_string:
         try:
@@ -209,7 +243,9 @@ def _from_content(content: bytes, kind: TensorType, shape: tuple[int, ...]) -> A
         if (needed := start + sum(lengths)) == len(content):
             return split_strings(content, start, lengths)
     elif (needed := count * kind.dtype.itemsize) == len(content):
-        return from_stored(np.frombuffer(content, np.uint8).copy(), kind)
+        data = np.frombuffer(content, np.uint8)
+        is_ready = data.max() <= 1 if kind.name == "bool" else np.little_endian
+        return data.view(kind.dtype) if is_ready else from_stored(data.copy(), kind)
     raise DecodeError(
         f"tensor_content has {len(content)} bytes, but {kind.name} of shape {list(shape)} needs {needed}"
     )

@@ -18,7 +18,8 @@ from streamrec.decode._tensor_proto import (
     check_filled_size,
     filled_size,
     parse_tensor,
-    tensor_to_array,
+    view_tensor,
+    writable,
 )
 
 _T = TypeVar("_T")
@@ -35,10 +36,14 @@ class TensorReader:
         self._filled = 0
 
     def read(self, message: Any) -> NDArray[Any]:
-        size = filled_size(message)
+        return writable(self.view(message, message.tensor_content))
+
+    def view(self, message: Any, content: bytes | memoryview) -> NDArray[Any]:
+        """As `view_tensor`."""
+        size = 0 if content else filled_size(message)
         check_filled_size(size, self._limit, "this tensor")
         check_filled_size(self._filled + size, self._limit, "this tensor and those decoded with it")
-        array = tensor_to_array(message, max_tensor_size=self._limit)
+        array = view_tensor(message, content, self._limit)
         self._filled += size
         return array
 
@@ -52,12 +57,12 @@ class MessageDecoder(Decoder, Generic[_T]):
         self.max_tensor_size = max_tensor_size
 
     @abstractmethod
-    def _parse(self, payload: bytes, tensors: TensorReader) -> _T:
+    def _parse(self, payload: memoryview, tensors: TensorReader) -> _T:
         """Raises DecodeError or LimitError."""
 
     def _outcomes(self, payloads: Bytes) -> Iterator[_T | Misfit]:
         tensors = TensorReader(self.max_tensor_size)
-        for row, payload in enumerate(payloads):
+        for row, payload in enumerate(payloads._memoryviews()):
             try:
                 yield self._parse(payload, tensors)
             except (DecodeError, LimitError) as error:
@@ -91,13 +96,13 @@ class Tensors(MessageDecoder[NDArray[Any]]):
         self._spec = None if dtype is None else Serialized(dtype, shape)
         self._dtype = None if self._spec is None else self._spec.numpy_dtype
 
-    def _parse(self, payload: bytes, tensors: TensorReader) -> NDArray[Any]:
-        message = parse_tensor(payload)
+    def _parse(self, payload: memoryview, tensors: TensorReader) -> NDArray[Any]:
+        message, content = parse_tensor(payload)
         if not message.dtype:
             raise DecodeError(
                 "the record is not a TensorProto: it has no dtype. `streamrec head` shows what it holds"
             )
-        array = tensors.read(message)
+        array = tensors.view(message, content)
         if self._spec is None:
             return array
         if array.dtype != self._dtype:
@@ -115,7 +120,7 @@ class Tensors(MessageDecoder[NDArray[Any]]):
     def decode(self, payloads: Bytes) -> dict[str, Column]:
         arrays = self._parse_all(payloads)
         if self._spec is None or self._spec.shape is None:
-            return {"tensor": Arrays(arrays, self._dtype)}
+            return {"tensor": Arrays(map(writable, arrays), self._dtype)}
         if arrays:
             return {"tensor": as_column(np.stack(arrays))}
         dtype = str if self._spec.dtype == "string" else self._dtype

@@ -13,9 +13,9 @@ def read_varint(data: bytes | memoryview, position: int) -> tuple[int, int]:
     raise ValueError("a varint does not end")
 
 
-def read_varints(data: bytes, count: int, position: int = 0) -> tuple[list[int], int]:
+def read_varints(data: bytes | memoryview, count: int, position: int = 0) -> tuple[list[int], int]:
     """Give `count` values in a row, and the position after them."""
-    run = data[position : position + count]
+    run = bytes(data[position : position + count])
     if len(run) < count:
         raise ValueError(f"there is no room for {count} varints")
     if run.isascii():

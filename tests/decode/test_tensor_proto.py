@@ -144,3 +144,28 @@ def test_wrong_arguments():
         sr.array_to_tensor(np.array(["2020"], "datetime64[Y]"))
     with pytest.raises(TypeError, match="not NoneType"):
         sr.array_to_tensor([b"a", None])
+
+
+HEAD = tensor("DT_UINT8", [2]).SerializeToString()
+
+
+@pytest.mark.parametrize(
+    ("data", "wanted"),
+    [
+        (HEAD + b"\x18\x01\x22\x02ab", b"ab"),
+        (HEAD + b"\x22\x82\x00ab", b"ab"),
+        (HEAD + b"\x22\x02ab\x22\x02cd", b"cd"),
+        (HEAD + b"\x22\x02ab\x22\x00", b"\0\0"),
+        (HEAD + b"\x22\x02ab\xf8\x07\x01", b"ab"),
+        (b"\x22\x02ab" + HEAD, b"ab"),
+    ],
+)
+def test_content_anywhere_in_the_message(data, wanted):
+    assert sr.tensor_to_array(data).tobytes() == wanted
+
+
+def test_the_array_does_not_share_the_callers_memory():
+    data = bytearray(HEAD + b"\x22\x02ab")
+    array = sr.tensor_to_array(data)
+    data[-2:] = b"longer"
+    assert array.tobytes() == b"ab"

@@ -1,4 +1,5 @@
 import pickle
+import tracemalloc
 from collections import Counter
 
 import numpy as np
@@ -128,3 +129,21 @@ def test_events_of_the_corpus_equal_tensorflow(tf, corpus):
             (e.wall_time, e.step, v.tag, v.simple_value) for e, v in values if v.HasField("simple_value")
         ]
         assert Counter(batch["kind"])["histogram"] == sum(value.HasField("histo") for _, value in values)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bool"])
+@pytest.mark.parametrize("shaped", [False, True])
+def test_tensor_content_is_copied_once(dtype, shaped):
+    array = np.ones(1 << 22, dtype)
+    payloads = sr.Bytes([sr.array_to_tensor(array).SerializeToString()])
+    decoder = sr.Tensors(dtype, array.shape if shaped else None)
+    decoder.decode(payloads)  # Imports are not what is counted.
+    tracemalloc.start()
+    try:
+        (found,) = decoder.decode(payloads)["tensor"]
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert np.array_equal(found, array)
+    assert found.flags.writeable and found.flags.aligned
+    assert peak < 1.5 * array.nbytes

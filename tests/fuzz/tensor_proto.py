@@ -1,6 +1,9 @@
-"""TensorProto bytes: an array that survives both encodings, or one of our errors."""
+"""TensorProto bytes read as they do through protobuf: an array that survives both encodings, or our error."""
+
+from google.protobuf.message import DecodeError as ProtobufError
 
 import streamrec as sr
+from streamrec import _proto
 from streamrec.decode._dtypes import type_of_dtype
 from streamrec.decode._tensor_proto import list_values, to_content
 from tests.support.tensors import VALUE_TYPES, assert_same, sample
@@ -17,11 +20,23 @@ def encodings(array):
     return [packed.SerializeToString(), listed.SerializeToString()]
 
 
+def outcome(tensor):
+    try:
+        return sr.tensor_to_array(tensor, max_tensor_size=1 << 12)
+    except (sr.DecodeError, sr.LimitError) as error:
+        return str(error)
+
+
 def check(data):
     try:
-        array = sr.tensor_to_array(data, max_tensor_size=1 << 12)
-    except (sr.DecodeError, sr.LimitError):
+        right = outcome(_proto.TensorProto.FromString(data))
+    except ProtobufError:
+        right = "not a serialized TensorProto"
+    array = outcome(data)
+    if isinstance(right, str):
+        assert array == right
         return
+    assert_same(array, right)
     assert array.flags.writeable
     assert array.nbytes <= max(1 << 12, 16 * len(data))
     for encoded in encodings(array):
