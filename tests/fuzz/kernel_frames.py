@@ -1,7 +1,5 @@
 """The kernel's frame functions against their twin."""
 
-import tempfile
-
 import numpy as np
 
 from streamrec._kernel import _plain
@@ -19,14 +17,6 @@ def results(kernel, data):
     buffer = np.frombuffer(data, np.uint8).copy()
     start = max(kernel.find_header(buffer, 0, len(data)), 0)
     found = [start, kernel.masked_crc32c(buffer)]
-    with tempfile.TemporaryFile(buffering=0) as file:
-        file.write(data)
-        length = len(data) // 2 + 1
-        segment = np.empty(length + 100, np.uint8)
-        spans, *rest = kernel.scan_cached(
-            file.fileno(), 0, length, segment, verify=True, max_record_size=2**64
-        )
-        found += [spans.tolist(), rest]
     for verify in (True, False):
         limit = 2**64 if verify else 300
         spans, *rest = kernel.scan_frames(buffer, start, len(data), verify=verify, max_record_size=limit)

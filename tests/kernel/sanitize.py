@@ -18,7 +18,7 @@ TESTS = [
 ]
 # The twin and the other fuzz targets have nothing to sanitize. This build recycles no memory, and
 # the sanitizer's own allocator can deadlock in a forked child.
-SELECTION = "not (python or recycled or forking) and (not test_targets or example or kernel_frames)"
+SELECTION = "not (python or recycled or forking) and (not test_targets or example or kernel_)"
 IS_SANITIZED = (
     "import pathlib; from streamrec._kernel._compiled import _parser; path = pathlib.Path(_parser.__file__);"
     "assert path.is_relative_to(pathlib.Path.cwd()) and b'__asan_init' in path.read_bytes(), path"
