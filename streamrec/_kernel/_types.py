@@ -110,10 +110,12 @@ class Surveyed(NamedTuple):
 
 
 class Written(NamedTuple):
-    """A column to encode."""
+    """A column to encode. A cell is a row's feature, or a step of its feature list."""
 
     name: bytes
     kind: Kind
     values: Any  # A flat C-contiguous array of int64 or float32, or `(buffers, spans)`.
-    splits: NDArray[np.int64]  # Where each row's values start, and where the last one's end.
-    valid: NDArray[np.bool_] | None  # The feature is left out where this is false.
+    splits: NDArray[np.int64]  # Where each cell's values start, and where the last one's end.
+    valid: NDArray[np.bool_] | None  # The name is left out of the rows where this is false.
+    step_splits: NDArray[np.int64] | None = None  # Of a feature list: where each row's steps start.
+    step_valid: NDArray[np.bool_] | None = None  # A step has no kind where this is false.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -73,6 +74,17 @@ class Batch(Mapping[str, Any]):
         return f"<Batch of {self.num_rows} rows: {{{columns}}}>"
 
 
+@contextlib.contextmanager
+def naming_column(name: str) -> Iterator[None]:
+    """Say which column a TypeError or ValueError is about."""
+    try:
+        yield
+    except TypeError as error:
+        raise TypeError(f"column {name!r}: {error}") from None
+    except ValueError as error:
+        raise ValueError(f"column {name!r}: {error}") from None
+
+
 def _checked(values: Mapping[str, Any]) -> tuple[dict[str, Any], int]:
     if not isinstance(values, Mapping):
         raise TypeError(f"expected a mapping of names to columns, found {type(values).__name__}")
@@ -80,12 +92,8 @@ def _checked(values: Mapping[str, Any]) -> tuple[dict[str, Any], int]:
     for name, value in values.items():
         if not isinstance(name, str):
             raise TypeError(f"column names must be str, found {name!r}")
-        try:
+        with naming_column(name):
             columns[name] = as_column(value)
-        except TypeError as error:
-            raise TypeError(f"column {name!r}: {error}") from None
-        except ValueError as error:
-            raise ValueError(f"column {name!r}: {error}") from None
     name_by_length = {len(column): name for name, column in reversed(columns.items())}
     if len(name_by_length) > 1:
         found = ", ".join(f"{name!r} has {rows}" for rows, name in sorted(name_by_length.items()))

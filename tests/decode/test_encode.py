@@ -69,10 +69,10 @@ def test_decoded_batches_survive_a_round_trip():
 @pytest.mark.parametrize(
     ("columns", "error", "message"),
     [
-        ([1], TypeError, "must be a mapping"),
+        ([1], TypeError, "expected a mapping"),
         ({1: [1]}, TypeError, "names must be str"),
         ({"a": 1}, TypeError, "column 'a'"),
-        ({"a": [1], "b": [1, 2]}, ValueError, "column 'b' has 2 rows, and the others have 1"),
+        ({"a": [1], "b": [1, 2]}, ValueError, "'a' has 1, 'b' has 2"),
         ({"a": np.ones(1, complex)}, TypeError, "column 'a': an Example has no list of complex128"),
         ({"a": np.array([2**63], np.uint64)}, ValueError, "does not fit int64"),
         ({"a": [[[1], [2]]]}, TypeError, "one flat list"),
@@ -82,3 +82,53 @@ def test_decoded_batches_survive_a_round_trip():
 def test_what_cannot_be_stored_is_refused(columns, error, message):
     with pytest.raises(error, match=message):
         sr.encode_examples(columns)
+
+
+@pytest.mark.parametrize(
+    ("column", "rows"),
+    [
+        ([[1, 2], []], [[ints(1), ints(2)], []]),
+        ([[[1, 2], []], [[3]]], [[ints(1, 2), ints()], [ints(3)]]),
+        ([["a", None], None], [[strings(b"a"), None], None]),
+        (np.arange(4).reshape(1, 2, 2), [[ints(0, 1), ints(2, 3)]]),
+        (np.zeros((2, 0)), [[], []]),
+        (np.array([["a", "b"]]), [[strings(b"a"), strings(b"b")]]),
+        ([np.ones((1, 2)), np.zeros((0, 2))], [[floats(1, 1)], []]),
+        ([[np.array([1, 2]), np.array([3])]], [[ints(1, 2), ints(3)]]),
+        ([[bytes(20_000)] * 3], [[strings(bytes(20_000))] * 3]),
+        ([], []),
+    ],
+)
+def test_each_kind_of_sequence(column, rows):
+    written = sr.encode_examples({"id": list(range(len(rows)))}, sequence={"s": column})
+    lists = [None if steps is None else {"s": steps} for steps in rows]
+    assert written == [example({"id": ints(row)}, value) for row, value in enumerate(lists)]
+
+
+def test_either_part_of_a_sequence_example_may_be_empty():
+    assert sr.encode_examples({}, sequence={"s": [[1]]}) == [example({}, {"s": [ints(1)]})]
+    assert sr.encode_examples({"a": [1]}, sequence={}) == [example({"a": ints(1)})]
+
+
+def test_decoded_sequences_survive_a_round_trip():
+    for seed in range(25):
+        case = Case(seed, sequences=True)
+        decoder = sr.SequenceExample(case.all_features, case.all_lists)
+        context = decoder.decode(sr.Bytes(case.written_by(example)))
+        sequence = {name: context.pop(name) for name in case.all_lists}
+        again = decoder.decode(sr.encode_examples(context, sequence=sequence))
+        assert as_lists(again) == case.right_columns(case.all_features, case.all_lists)
+
+
+@pytest.mark.parametrize(
+    ("sequence", "error", "message"),
+    [
+        ([[1]], TypeError, "expected a mapping"),
+        ({"s": [1]}, TypeError, "column 's': a row of a sequence is a list of steps"),
+        ({"s": [[[[1]]]]}, TypeError, "column 's': .*one flat list"),
+        ({"s": [[1], [2]]}, ValueError, "the sequence has 2 rows, and the context has 1"),
+    ],
+)
+def test_what_is_no_sequence_is_refused(sequence, error, message):
+    with pytest.raises(error, match=message):
+        sr.encode_examples({"a": [1]}, sequence=sequence)

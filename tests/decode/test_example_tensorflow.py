@@ -60,6 +60,19 @@ def test_parse_example(tf, seed):
             assert tf_lists(tf.io.parse_example(sr.encode_examples(columns).tolist(), tf_specs)) == right
 
 
+def test_tensorflow_reads_written_sequences(tf):
+    sequence = {"xy": [np.ones((2, 2)), np.zeros((1, 2))], "words": [[["a", "b"], []], [["c"]]]}
+    context, lists, lengths = tf.io.parse_sequence_example(
+        sr.encode_examples({"id": [7, 8]}, sequence=sequence).tolist(),
+        {"id": tf.io.FixedLenFeature((), tf.int64)},
+        {"xy": tf.io.FixedLenSequenceFeature((2,), tf.float32), "words": tf.io.RaggedFeature(tf.string)},
+    )
+    assert context["id"].numpy().tolist() == [7, 8]
+    assert lists["xy"].numpy().tolist() == [[[1, 1], [1, 1]], [[0, 0], [0, 0]]]
+    assert lengths["xy"].numpy().tolist() == [2, 1]
+    assert lists["words"].to_list() == [[[b"a", b"b"], []], [[b"c"]]]
+
+
 @pytest.mark.parametrize("seed", range(200, 230))
 def test_parse_sequence_example(tf, seed):
     case = Case(seed, sequences=True)

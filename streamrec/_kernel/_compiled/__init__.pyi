@@ -64,4 +64,7 @@ def survey(buffers: Sequence[Buffer], spans: Spans, *, context: bool, lists: boo
     """
 
 def encode_examples(columns: Sequence[Written], rows: int) -> tuple[NDArray[np.uint8], Spans]:
-    """An Example for each row. Raises OverflowError(row) for one that is too large for protobuf."""
+    """An Example for each row, or a SequenceExample where it has feature lists.
+
+    Raises OverflowError(row) for one that is too large for protobuf.
+    """
