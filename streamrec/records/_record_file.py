@@ -270,9 +270,14 @@ class RecordFile:
         reader, bundle = vars(handles.thread).pop("recent", (None, None))
         if not (bundle and bundle.start.offset <= frame.offset < bundle.end.offset):
             if not (reader and index.member_at(frame.offset)[1] <= reader.position.offset <= frame.offset):
-                source = handles.file.as_input()
                 reader = FrameReader(
-                    source, self.path, verify=False, max_record_size=1 << 62, start=frame, index=index
+                    handles.file.as_input(),
+                    self.path,
+                    compression=index.codec,
+                    verify=False,
+                    max_record_size=1 << 62,
+                    start=frame,
+                    index=index,
                 )
             while reader.pass_over(offset=frame.offset) is Signal.AGAIN:
                 pass

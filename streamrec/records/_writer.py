@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import io
+import logging
 import os
 import threading
 import warnings
@@ -15,6 +16,7 @@ from typing import IO, Any, Self
 
 import numpy as np
 
+from streamrec._errors import printable
 from streamrec._threads import io_pool
 from streamrec.records import _index
 from streamrec.records._codecs import normalize_compression
@@ -62,6 +64,7 @@ class RecordWriter:
             self._file = path
         self._level = level
         self._indexed = bool(self._path) and (self._codec in ("gzip", "zstd") if index is None else index)
+        self._needs_index = bool(index)
         self._output: FrameOutput | None = None
         # Callers append, and whoever holds the lock writes. So order survives cancellation and concurrency.
         self._queue: deque[Any] = deque()
@@ -103,9 +106,7 @@ class RecordWriter:
             if self._path and self._file:
                 self._file.close()
         if self._indexed and self._path and os.path.isfile(self._path):
-            with _blocking.open_random(self._path) as file:
-                index = output.index(_index.sampled_crc(file))
-            _index.replace_file(self._path + _index.SUFFIX, index.to_bytes())
+            self._write_index(self._path, output)
 
     async def awrite(self, data: Payload) -> None:
         """`write`, off the event loop. The record is kept even if the wait is cancelled."""
@@ -203,6 +204,18 @@ class RecordWriter:
             except BaseException as error:
                 self._failure = error
                 raise
+
+    def _write_index(self, path: str, output: FrameOutput) -> None:
+        try:
+            with _blocking.open_random(path) as file:
+                index = output.index(_index.sampled_crc(file))
+            _index.replace_file(path + _index.SUFFIX, index.to_bytes())
+        except OSError as error:
+            if self._needs_index:
+                raise
+            logging.getLogger("streamrec").warning(
+                "%s is whole, but has no index: %s", printable(path), error
+            )
 
     def _open(self) -> FrameOutput:
         if self._path:

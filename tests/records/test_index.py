@@ -1,3 +1,4 @@
+import lzma
 import multiprocessing
 import os
 import pickle
@@ -291,3 +292,10 @@ def test_torch_splits_a_record_file(path):
     with sr.RecordFile(path) as file:
         parts = data.random_split(file, [45, 15])
         assert sorted(part[n] for part in parts for n in range(len(part))) == sorted(PAYLOADS)
+
+
+def test_random_access_keeps_to_a_codec_that_only_the_caller_knows(path):
+    unusual = [{"id": lzma.FILTER_LZMA1, "preset": 0, "lc": 0}]
+    path.write_bytes(lzma.compress(PLAIN, lzma.FORMAT_ALONE, filters=unusual))
+    with sr.RecordFile(path, compression="xz") as file:
+        assert file.take([7, 0]) == [PAYLOADS[7], PAYLOADS[0]]

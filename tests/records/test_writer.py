@@ -129,6 +129,19 @@ def test_a_failed_close_is_raised_and_leaves_no_index(tmp_path, monkeypatch):
     assert not (tmp_path / "file.srindex").exists()
 
 
+def test_an_index_that_cannot_be_written_fails_the_close_only_if_it_was_asked_for(tmp_path, caplog):
+    path = tmp_path / ("n" * 250)  # No room for the suffix.
+    write(path, [b"x"], "gzip")
+    assert "has no index" in caplog.text
+    assert gzip.decompress(path.read_bytes()) == frames([b"x"])
+    with sr.RecordFile(path) as file:
+        assert list(file) == [b"x"]
+    with sr.read_records(path, skip=1) as records:
+        assert list(records) == []
+    with pytest.raises(OSError, match="too long"):
+        write(path, [b"x"], "gzip", index=True)
+
+
 def test_partial_writes_are_completed():
     class Trickle(io.RawIOBase):
         data = b""
