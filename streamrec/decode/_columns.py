@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from streamrec.decode._bytes import Bytes, Rows, Strings, row_numbers, splits_of
 
 __all__ = [
-    "Arrays", "Bytes", "Column", "Masked", "Ragged", "Rows", "Strings", "as_column", "column_nbytes",
-    "concat_columns", "describe_column", "take_rows", "widened",
+    "Arrays", "Bytes", "Column", "Masked", "Ragged", "Rows", "Strings", "as_column", "concat_columns",
+    "describe_column", "take_rows", "widened",
 ]  # fmt: skip
 
 Column: TypeAlias = "NDArray[Any] | Bytes | Ragged | Masked | Arrays"
@@ -216,11 +216,6 @@ def take_rows(column: Column, rows: Rows) -> Any:
     if not (isinstance(rows, np.ndarray) and rows.dtype == np.int64 and rows.ndim == 1):
         rows = row_numbers(rows, len(column))
     return column.take(rows, axis=0)
-
-
-def column_nbytes(column: Column) -> int:
-    """The memory that `column` accounts for."""
-    return column.nbytes
 
 
 def widened(array: NDArray[Any]) -> NDArray[Any]:

@@ -102,10 +102,6 @@ class FrameReader:
         """How far into the uncompressed data bytes have been taken in, delivered or not."""
         return self._window.base + self._window.hi if self.codec else 0
 
-    def stop_growing(self) -> None:
-        """Take the next end of the input as final, so that an unfinished tail becomes damage."""
-        self._raw.growing = self._window.growing = False
-
     def read(self, size: int) -> Bundle | Skip | Signal:
         """About `size` bytes of frames, or fewer if the input has no more yet.
 

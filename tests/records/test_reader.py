@@ -12,7 +12,7 @@ import streamrec as sr
 from streamrec import _kernel
 from streamrec.records._bundle import Bundle, Position, Signal
 from streamrec.records._reader import FrameReader
-from tests.support.codecs import COMPRESS, COMPRESSED, bgzf_block, hadoop_block, in_pieces
+from tests.support.codecs import COMPRESS, bgzf_block, hadoop_block, in_pieces
 from tests.support.frames import digest, frame, frames, masked_crc
 from tests.support.reading import MemoryInput, drain, pass_over, read_all
 
@@ -222,14 +222,6 @@ def test_a_growing_file_is_read_as_it_comes(codec):
         clean_ends += [size] * (found.ending is Signal.END)
     assert payloads == PAYLOADS[:9]
     assert clean_ends == (OFFSETS[:10] if codec == "none" else [0, len(first), len(data)])
-
-
-@pytest.mark.parametrize("codec", COMPRESSED)
-def test_a_tail_that_stops_growing_is_truncated(codec):
-    reader = FrameReader(MemoryInput(COMPRESS[codec](PLAIN)[:-1]), "file", growing=True)
-    assert drain(reader).ending is Signal.UNFINISHED
-    reader.stop_growing()
-    assert isinstance(drain(reader).error, sr.TruncatedError)
 
 
 def test_the_corpus(corpus, expected):
