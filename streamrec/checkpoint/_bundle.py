@@ -12,13 +12,23 @@ import numpy as np
 from streamrec import _kernel, _proto
 from streamrec._errors import CorruptError, TruncatedError
 from streamrec.checkpoint._assemble import load_by_piece, needed_pieces
-from streamrec.checkpoint._catalog import Catalog, Load, Piece, StoredTensor, check_version, naming, parse
+from streamrec.checkpoint._catalog import (
+    Catalog,
+    Load,
+    Piece,
+    StoredTensor,
+    UnknownType,
+    check_version,
+    naming,
+    parse,
+    require_array,
+    stored_type,
+)
 from streamrec.checkpoint._files import Shards, read_exactly
 from streamrec.checkpoint._numbers import NumberLoader, check_crc
 from streamrec.checkpoint._slices import Box, box_of, box_shape, check_cover, show_box, slice_key, whole
-from streamrec.checkpoint._strings import ByteOrder, read_strings
-from streamrec.decode._dtypes import type_of_number
-from streamrec.decode._tensor_proto import Array, read_shape, require_values
+from streamrec.checkpoint._strings import ByteOrder, pass_over, read_strings
+from streamrec.decode._tensor_proto import Array, read_shape
 from streamrec.decode._varint import read_varint
 from streamrec.storage import _blocking
 
@@ -52,7 +62,7 @@ class Bundle(Catalog):
         with naming(name, self.path):
             entry = parse(_proto.BundleEntryProto, entries[key], "its entry")
             tensor = self.tensors[name] = StoredTensor(
-                name, type_of_number(entry.dtype), read_shape(entry.shape), []
+                name, stored_type(entry.dtype), read_shape(entry.shape), []
             )
             if not entry.slices:
                 tensor.pieces.append(_piece(entry, whole(tensor.shape)))
@@ -80,7 +90,7 @@ class Bundle(Catalog):
 
     def load(self, tensor: StoredTensor, rows: range | None = None, *, check_all: bool = False) -> Load:
         with naming(tensor.name, self.path):
-            require_values(tensor.kind)
+            require_array(tensor.kind)
         self._check(tensor, needed_pieces(tensor, rows, check_all))
         if tensor.kind.is_string:
             return load_by_piece(
@@ -91,10 +101,14 @@ class Bundle(Catalog):
         )
 
     def verify(self, tensor: StoredTensor) -> Load:
-        if tensor.kind.name != "variant":
+        if tensor.kind.name == "variant":
+            check = self._check_variants
+        elif isinstance(tensor.kind, UnknownType):
+            check = self._check_bytes
+        else:
             return super().verify(tensor)
         self._check(tensor, tensor.pieces)
-        steps = [functools.partial(self._check_variants, tensor.name, piece) for piece in tensor.pieces]
+        steps = [functools.partial(check, tensor.name, piece) for piece in tensor.pieces]
         return Load(steps, lambda: np.empty(0, object))
 
     def _check(self, tensor: StoredTensor, pieces: list[Piece]) -> None:
@@ -121,6 +135,8 @@ class Bundle(Catalog):
             raise CorruptError(f"it is in shard {piece.shard}, but the header counts {self._shard_count}")
         if piece.offset < 0 or piece.size < 0:
             raise CorruptError("its offset or size is negative")
+        if isinstance(tensor.kind, UnknownType):
+            return
         shape = box_shape(piece.box)
         if tensor.kind.dtype == object:
             fits, needed = piece.size >= math.prod(shape), f"at least {math.prod(shape)}"
@@ -136,6 +152,11 @@ class Bundle(Catalog):
         path = self._shards.path(piece.shard)
         with naming(name, path, piece.offset), self._shards.open(piece.shard) as file:
             return read_strings(file, piece, wanted, self._order, check_all)
+
+    def _check_bytes(self, name: str, piece: Piece) -> None:
+        path = self._shards.path(piece.shard)
+        with naming(name, path, piece.offset), self._shards.open(piece.shard) as file:
+            check_crc(pass_over(file, piece.offset, piece.offset + piece.size, 0), piece.crc)
 
     def _check_variants(self, name: str, piece: Piece) -> None:
         """Each element is a varint length, a message, and the CRC so far."""

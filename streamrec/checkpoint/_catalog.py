@@ -14,10 +14,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from streamrec._errors import CorruptError, Error
+from streamrec._errors import CorruptError, DecodeError, Error
 from streamrec.checkpoint._slices import Box
-from streamrec.decode._dtypes import TensorType
-from streamrec.decode._tensor_proto import Array
+from streamrec.decode._dtypes import TensorType, type_of_number
+from streamrec.decode._tensor_proto import Array, require_values
 
 Pattern: TypeAlias = str | re.Pattern[str]
 Patterns: TypeAlias = Pattern | Iterable[Pattern] | None
@@ -33,9 +33,9 @@ class TensorInfo:
 
     name: str
     dtype: np.dtype[Any]
-    """`object` for strings, resources and variants; a plain integer for quantized types."""
+    """`object` for strings, resources, variants and unknown types; a plain integer for quantized types."""
     type_name: str
-    """TensorFlow's name for the dtype, such as "float32", "string", "qint8" or "variant"."""
+    """TensorFlow's name for the dtype, such as "float32", "string", "variant" or "unknown(99)"."""
     shape: tuple[int, ...]
     nbytes: int | None
     """The size of its data. None for strings in a V1 checkpoint, where only reading tells."""
@@ -57,6 +57,27 @@ class Piece(NamedTuple):
     box: Box
     crc: int = 0  # V2: masked.
     key: bytes = b""  # V1: what to look for in the block at `offset`.
+
+
+class UnknownType(TensorType):
+    """A dtype of a newer TensorFlow. It must not keep the other tensors from being read."""
+
+    @property
+    def has_values(self) -> bool:
+        return False
+
+
+def stored_type(number: int) -> TensorType:
+    try:
+        return type_of_number(number)
+    except DecodeError:
+        return UnknownType(number, f"unknown({number})", "", "object")
+
+
+def require_array(kind: TensorType) -> None:
+    if isinstance(kind, UnknownType):
+        raise DecodeError(f"unknown dtype number {kind.number}; a newer streamrec may read it")
+    require_values(kind)
 
 
 @dataclass(slots=True)

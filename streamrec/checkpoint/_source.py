@@ -30,8 +30,6 @@ class Source(BatchSource):
     values. Of the reader's options, `shard`, `skip` and `limit` count tensors, and `transform` works as ever.
     """
 
-    replayable = True
-
     def __init__(self, path: Location, include: Patterns = None, *, exclude: Patterns = None) -> None:
         self._path = path
         self._include = None if include is None else as_patterns(include)
@@ -39,9 +37,6 @@ class Source(BatchSource):
 
     def describe(self) -> dict[str, Any]:
         return {"decoder": "checkpoint", "features": None}
-
-    def would_list(self, destination: str) -> bool:
-        return False
 
     def feed(
         self, resume: Cursor | None, stats: Stats, options: BatchOptions

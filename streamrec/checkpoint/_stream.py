@@ -72,8 +72,8 @@ class LoadingStream(Stream[_T]):
         for tensor in tensors:
             if not tensor.kind.has_values:
                 self.stats.skips += 1
-                notice = f"{catalog.path}: left out {tensor.name!r}: a {tensor.kind.name} tensor has no array"
-                _logger.warning("%s", printable(notice))
+                reason = f"a tensor of type {tensor.kind.name} has no array"
+                _logger.warning("%s", printable(f"{catalog.path}: left out {tensor.name!r}: {reason}"))
         return [tensor for tensor in tensors if tensor.kind.has_values]
 
     async def _prepare(self) -> None:
@@ -161,9 +161,8 @@ class LoadingStream(Stream[_T]):
     async def _run_all(self, number: int, jobs: list[Callable[[], Any]]) -> list[Any]:
         """Run jobs side by side, those of earlier tensors first. Fail if the whole stream stands still."""
         self._progressed = time.monotonic()
-        timeout = (
-            None if self._options.transform else self._options.io_timeout
-        )  # User code may take any time.
+        # User code may take any time.
+        timeout = None if self._options.transform else self._options.io_timeout
         futures = [self._workers.run(self._noting_progress, job, priority=number) for job in jobs]
         try:
             for future in futures:
@@ -217,6 +216,6 @@ def read_tensors(
         workers: Threads that read; by default one a core.
         io_timeout: Seconds without any answer from storage before `TimeoutError`; 60.
 
-    A variant tensor has no array: it is left out, with a warning on the logger "streamrec".
+    A variant, or a tensor of unknown dtype, is left out, with a warning on the logger "streamrec".
     """
     return TensorStream(path, include, exclude, Options.of(options, TensorOptions))

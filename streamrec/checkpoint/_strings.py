@@ -55,7 +55,7 @@ def read_strings(file: RandomFile, piece: Piece, wanted: range, order: ByteOrder
     crc, position = _kernel.crc32c(stored, crc), position + 4
 
     if check_all:
-        crc = _pass_over(file, position, position + before, crc)
+        crc = pass_over(file, position, position + before, crc)
     position += before
     strings, done = np.empty(len(lengths), object), 0
     for run in _runs(lengths):
@@ -63,7 +63,7 @@ def read_strings(file: RandomFile, piece: Piece, wanted: range, order: ByteOrder
         strings[done : done + len(run)] = split_strings(data, 0, run)
         crc, position, done = _kernel.crc32c(data, crc), position + len(data), done + len(run)
     if check_all or len(wanted) == count:
-        check_crc(_pass_over(file, position, end, crc), piece.crc)
+        check_crc(pass_over(file, position, end, crc), piece.crc)
     return strings
 
 
@@ -85,7 +85,8 @@ def _runs(lengths: list[int]) -> Iterator[list[int]]:
     yield lengths[first:]
 
 
-def _pass_over(file: RandomFile, start: int, end: int, crc: int) -> int:
+def pass_over(file: RandomFile, start: int, end: int, crc: int) -> int:
+    """Extend `crc` over a range of the file, a chunk at a time."""
     for position in range(start, end, CHUNK_SIZE):
         crc = _kernel.crc32c(read_exactly(file, position, min(CHUNK_SIZE, end - position)), crc)
     return crc

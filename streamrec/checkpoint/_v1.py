@@ -10,13 +10,22 @@ import numpy as np
 from streamrec import _proto
 from streamrec._errors import CorruptError
 from streamrec.checkpoint._assemble import load_by_piece
-from streamrec.checkpoint._catalog import Catalog, Load, Piece, StoredTensor, check_version, naming, parse
+from streamrec.checkpoint._catalog import (
+    Catalog,
+    Load,
+    Piece,
+    StoredTensor,
+    check_version,
+    naming,
+    parse,
+    require_array,
+    stored_type,
+)
 from streamrec.checkpoint._files import Shards
 from streamrec.checkpoint._slices import box_of, box_shape, check_cover, show_box, slice_key
 from streamrec.checkpoint._table import Handle, Table, header_of, read_block, stored_checksum
 from streamrec.checkpoint._v1_values import value_parts
-from streamrec.decode._dtypes import type_of_number
-from streamrec.decode._tensor_proto import Array, read_shape, require_values
+from streamrec.decode._tensor_proto import Array, read_shape
 from streamrec.storage import _blocking
 
 _KEPT_VALUE_SIZE = 1 << 18  # Smaller tensors share a block, so those of the latest block are kept.
@@ -42,7 +51,7 @@ class SliceFiles(Catalog):
         self.tensors = dict(sorted(self.tensors.items()))
 
     def _add(self, described: _proto.SavedSliceMeta, shard: int, table: Table) -> None:
-        name, kind, shape = described.name, type_of_number(described.type), read_shape(described.shape)
+        name, kind, shape = described.name, stored_type(described.type), read_shape(described.shape)
         tensor = self.tensors.setdefault(name, StoredTensor(name, kind, shape, []))
         if (tensor.kind, tensor.shape) != (kind, shape):
             raise CorruptError(
@@ -69,15 +78,25 @@ class SliceFiles(Catalog):
 
     def load(self, tensor: StoredTensor, rows: range | None = None, *, check_all: bool = False) -> Load:
         with naming(tensor.name, self.path):
-            require_values(tensor.kind)
+            require_array(tensor.kind)
             check_cover(tensor.shape, [piece.box for piece in tensor.pieces])
         return load_by_piece(tensor, rows, check_all, functools.partial(self._read, tensor))
 
+    def verify(self, tensor: StoredTensor) -> Load:
+        if tensor.kind.has_values:
+            return super().verify(tensor)
+        with naming(tensor.name, self.path):
+            check_cover(tensor.shape, [piece.box for piece in tensor.pieces])
+        steps = [functools.partial(self._check_block, tensor.name, piece) for piece in tensor.pieces]
+        return Load(steps, lambda: np.empty(0, object))
+
+    def _check_block(self, name: str, piece: Piece) -> None:
+        with naming(name, self._shards.path(piece.shard), piece.offset):
+            self._stored(piece)
+
     def _read(self, tensor: StoredTensor, piece: Piece, wanted: range) -> Array:
         with naming(tensor.name, self._shards.path(piece.shard), piece.offset):
-            if (entry := self._stored(piece)) is None:
-                raise CorruptError(f"no slice holds {show_box(piece.box)}")
-            shape, found = box_shape(piece.box), 0
+            entry, shape, found = self._stored(piece), box_shape(piece.box), 0
             if math.prod(shape) > len(entry):  # A value takes a byte or more, so they are only counted.
                 wanted = range(0)
             values = np.empty(len(wanted), tensor.kind.dtype)
@@ -92,7 +111,7 @@ class SliceFiles(Catalog):
                 )
             return values
 
-    def _stored(self, piece: Piece) -> memoryview | None:
+    def _stored(self, piece: Piece) -> memoryview:
         place, kept = self._latest
         if place == (piece.shard, piece.offset) and piece.key in kept:
             return memoryview(kept[piece.key])
@@ -100,4 +119,6 @@ class SliceFiles(Catalog):
             entries = dict(read_block(file, Handle(piece.offset, piece.size)))
         kept = {key: bytes(value) for key, value in entries.items() if len(value) <= _KEPT_VALUE_SIZE}
         self._latest = (piece.shard, piece.offset), kept
-        return entries.get(piece.key)
+        if piece.key not in entries:
+            raise CorruptError(f"no slice holds {show_box(piece.box)}")
+        return entries[piece.key]

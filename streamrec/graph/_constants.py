@@ -83,7 +83,7 @@ def pack_tensor(tensor: _proto.TensorProto, max_tensor_size: int = MAX_TENSOR_SI
 def stored_constants(
     graph: _proto.GraphDef, *, functions: bool, lenient: bool = False
 ) -> Iterator[tuple[str, _proto.TensorProto, TensorType]]:
-    """Name, tensor and type of each constant. `lenient` passes over `Const` nodes that have no tensor."""
+    """Name, tensor and type of each constant. `lenient` passes over those with no tensor or no known type."""
     require_graph(graph)
     scopes = [("", graph.node)]
     if functions:
@@ -97,8 +97,13 @@ def stored_constants(
             if held == "placeholder" or (lenient and held != "tensor"):
                 continue
             tensor = get_tensor_attr(node, "value")
-            with naming(node.name + suffix):
-                kind = type_of_number(tensor.dtype)
+            try:
+                with naming(node.name + suffix):
+                    kind = type_of_number(tensor.dtype)
+            except DecodeError:
+                if lenient:
+                    continue
+                raise
             yield node.name + suffix, tensor, kind
 
 

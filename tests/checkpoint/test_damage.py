@@ -8,7 +8,7 @@ import pytest
 
 import streamrec as sr
 from streamrec import _proto
-from streamrec.checkpoint import CheckpointReader, TensorNotFoundError, read_tensors
+from streamrec.checkpoint import CheckpointReader, TensorNotFoundError, export_safetensors, read_tensors
 from streamrec.checkpoint._slices import check_cover
 from streamrec.checkpoint._strings import checksummed_lengths
 from streamrec.decode._varint import write_varint
@@ -190,3 +190,26 @@ def test_a_missing_name_is_a_key_error_with_a_suggestion(tmp_path):
 def test_only_a_string_past_4_gib_has_its_length_summed_in_64_bits():
     assert checksummed_lengths([1, 2**32 - 1], "little") == struct.pack("<II", 1, 2**32 - 1)
     assert checksummed_lengths([1, 2**32], "little") == struct.pack("<IQ", 1, 2**32)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_tensor_of_unknown_dtype_fails_only_when_it_is_read(tmp_path, caplog, version):
+    def retype(entries):
+        if version == 1:
+            entries[b""].meta.tensor[0].type = 99
+        else:
+            entries[b"w"].dtype = 99
+
+    prefix = (write_v1 if version == 1 else write_bundle)(tmp_path / "m", TENSORS, edit=retype)
+    reader = CheckpointReader(prefix)
+    assert [(info.type_name, info.shape) for info in reader.tensors("w")] == [("unknown(99)", (6, 2))]
+    assert dict(reader.verify()) == {"w": None, "s": None}
+    with pytest.raises(sr.DecodeError, match="tensor 'w': unknown dtype number 99"):
+        reader.get_tensor("w")
+    assert [(name, array.tolist()) for name, array in read_tensors(prefix)] == [("s", [b"ab", b"", b"c"])]
+    assert "left out 'w'" in caplog.text
+    assert "unknown(99)" in export_safetensors(prefix, tmp_path / "out.safetensors").skipped["w"]
+    stored = Path(prefix) if version == 1 else data_file(prefix)
+    reader = CheckpointReader(prefix)
+    stored.write_bytes(flip(stored.read_bytes(), 5))
+    assert isinstance(dict(reader.verify())["w"], sr.CorruptError)

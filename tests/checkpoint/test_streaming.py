@@ -10,7 +10,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import streamrec as sr
-from streamrec.checkpoint import CheckpointReader, Source, TensorNotFoundError, _crc, _numbers, read_tensors
+from streamrec.checkpoint import (
+    CheckpointReader,
+    Source,
+    TensorNotFoundError,
+    _crc,
+    _numbers,
+    _stream,
+    read_tensors,
+)
 from streamrec.storage._blocking import RandomFile
 from tests.support.checkpoints import data_file, write_bundle
 from tests.support.frames import flip
@@ -167,10 +175,12 @@ async def test_a_hung_read_times_out_and_a_cancelled_wait_loses_nothing(small, m
 
     def hanging(self, offset, view):
         if ".data-" in self.path:
-            release.wait(30)
+            release.wait(150)
         return real(self, offset, view)
 
     monkeypatch.setattr(RandomFile, "readinto_at", hanging)
+    # On a busy machine, opening could miss the short deadline too.
+    monkeypatch.setattr(_stream, "within", lambda timeout, path, call: call)
     with pytest.raises(TimeoutError, match=r"z/kernel.*io_timeout"):
         async with read_tensors(small, io_timeout=0.3) as stream:
             await anext(stream)

@@ -214,3 +214,16 @@ def test_a_path_is_not_a_graph(function):
 def test_none_is_an_unknown_dimension():
     with pytest.raises(sr.DecodeError, match="unknown dimension"):
         graph.element_count([None, 3])
+
+
+def test_a_constant_of_unknown_dtype_is_left_as_it_is():
+    unknown = _proto.TensorProto(dtype=99, tensor_content=b"??")
+    mixed = graph_of(unknown, sr.array_to_tensor(np.float32([1, 2])))
+    unpacked = graph.unpack(mixed)
+    assert [graph.get_tensor_attr(node, "value") for node in unpacked.node] == [
+        unknown,
+        filled(2, float_val=[1, 2]),
+    ]
+    assert graph.pack(unpacked) == mixed
+    with pytest.raises(sr.DecodeError, match="node 'c0': unknown dtype number 99"):
+        graph.constants(mixed)
