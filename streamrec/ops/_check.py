@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -38,6 +39,8 @@ def check_history(
     `current` may be in any order. Documentation, and internal ops (named `_...`), are ignored. With `stable`,
     only those ops are checked, and each has to exist. Every op with a problem is reported.
     """
+    if isinstance(current, str | os.PathLike | Mapping):
+        raise TypeError(f"current is a list of OpDefs, as read_ops gives, not {type(current).__name__}")
     ops = {}
     for op in getattr(current, "op", current):
         if op.name in ops:
@@ -50,7 +53,7 @@ def check_history(
     report = HistoryReport()
     for name in sorted(names):
         if name not in ops:
-            report.problems[name] = "the op was removed"
+            report.problems[name] = "the op was removed" if name in history else "there is no such op"
         elif not history.get(name):
             report.added.append(name)
         elif _without_docs(ops[name]) == _without_docs(history[name][-1]):

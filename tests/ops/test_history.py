@@ -138,3 +138,12 @@ def test_a_file_in_place_of_the_directory_and_two_ops_run_together(tmp_path):
     (tmp_path / "h").write_text('op { name: "A"\nname: "B" }')
     with pytest.raises(sr.CorruptError, match="line 2"):
         ops.read_history(tmp_path / "h")
+
+
+def test_a_misspelt_stable_op_and_a_path_in_place_of_the_ops():
+    history = {"A": [op('name: "A"')]}
+    problems = ops.check_history(history, [], stable=["A", "a"]).problems
+    assert problems == {"A": "the op was removed", "a": "there is no such op"}
+    for wrong in "ops.pbtxt", history:
+        with pytest.raises(TypeError, match="read_ops"):
+            ops.check_history(history, wrong)
