@@ -3,8 +3,10 @@
 from streamrec._extras import needs_extra
 
 with needs_extra("ray", "streamrec.ray"):
-    import ray.data  # noqa: F401
+    import ray.data
 
 from streamrec.ray._datasource import TFRecordDatasource, read_tfrecords
+
+del needs_extra, ray
 
 __all__ = ["TFRecordDatasource", "read_tfrecords"]

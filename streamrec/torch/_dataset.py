@@ -17,7 +17,8 @@ from streamrec._threads import usable_cores
 from streamrec.decode._choose import DecoderLike, make_decoder
 from streamrec.torch._counts import Counts, Shared
 from streamrec.torch._epoch import Position, Reading
-from streamrec.torch._transport import for_loader
+from streamrec.torch._tensors import to_tensors
+from streamrec.torch._transport import TensorBatch
 
 _REFUSED = {
     "shard": "the dataset shards itself; rank= and world_size= override the process group",
@@ -144,7 +145,7 @@ class Dataset(IterableDataset[dict[str, Any]]):
         with closing(reading.batches(position)) as batches:
             for batch in batches:
                 self._shared.publish(number, position.counts)
-                yield for_loader(batch)
+                yield TensorBatch(to_tensors(batch))
         self._shared.publish(number, position.counts)
 
     def _start(self) -> Position:

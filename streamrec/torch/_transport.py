@@ -16,25 +16,23 @@ import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
-from streamrec.torch._tensors import to_tensors
-
 _ALIGNMENT = 64
 _SHARED_FROM = 1 << 20  # Below this size, the queue's pipe is quicker than a new segment.
 
 
 class TensorBatch(dict[str, Any]):
-    """A dict of tensors. Another process receives it as a plain dict."""
+    """A whole batch of tensors. It comes out of a DataLoader as a plain dict."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)
 
-    def __copy__(self) -> TensorBatch:  # The DataLoader's default conversion copies what it is given.
-        return TensorBatch(self)
+    def __copy__(self) -> dict[str, Any]:  # The DataLoader's default conversion copies what it is given.
+        return for_loader(self)
 
 
-def for_loader(batch: Mapping[str, Any]) -> dict[str, Any]:
+def for_loader(tensors: Mapping[str, Any]) -> dict[str, Any]:
     """The tensors of a batch, in the form that leaves this process most cheaply."""
-    return to_tensors(batch) if get_worker_info() is None else TensorBatch(to_tensors(batch))
+    return dict(tensors) if get_worker_info() is None else TensorBatch(tensors)
 
 
 class _TensorSplitter(pickle.Pickler):

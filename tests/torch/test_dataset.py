@@ -20,7 +20,10 @@ from torch.utils.data import ConcatDataset, DataLoader, random_split  # noqa: E4
 from streamrec.torch import Dataset, IndexedDataset, to_tensors  # noqa: E402
 from streamrec.torch._transport import TensorBatch  # noqa: E402
 
-pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*set_vital")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*set_vital"),
+    pytest.mark.timeout(900),  # Spawned workers import PyTorch.
+]
 
 FEATURES = {"id": sr.Fixed("int64"), "tokens": sr.VarLen("int64"), "name": sr.Fixed("bytes")}
 SHUFFLED = {"batch_size": 4, "shuffle": True, "seed": 3, "shuffle_bytes": 600}
@@ -72,7 +75,7 @@ def test_every_kind_of_column_reaches_the_parent(width):
         "text": ["é", None],
         "arrays": [np.ones((1, 2), np.uint8), np.empty(0)],
     }
-    got = pickle.loads(ForkingPickler.dumps(copy.copy(TensorBatch(to_tensors(sr.Batch(columns))))))
+    got = pickle.loads(ForkingPickler.dumps(TensorBatch(to_tensors(sr.Batch(columns)))))
     assert type(got) is dict
     assert np.array_equal(got["wide"], wide)
     assert (got["half"].dtype, got["half"].tolist()) == (torch.bfloat16, [1.5, -2])
@@ -88,6 +91,28 @@ def test_workers_read_disjoint_shards(source, workers):
     assert sorted(flat(batches)) == list(range(33))
     assert all(batch["name"] == [b"n%d\0" % n for n in batch["id"]] for batch in batches)
     assert (dataset.counts.rows, dataset.counts.batches) == (33, len(batches))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_loader_never_batches_the_batches(source, workers):
+    dataset = Dataset(source, FEATURES, batch_size=4)
+    for settings in {}, {"batch_size": None}:
+        batches = list(DataLoader(dataset, num_workers=workers, **settings))
+        assert (type(batches[0]), flat(batches)) == (dict, list(range(33)))
+        assert batches[0]["name"] == [b"n0\0", b"n1\0", b"n2\0", b"n3\0"]
+    with pytest.raises(ValueError, match=r"DataLoader\(dataset, batch_size=None\)"):
+        list(DataLoader(dataset, batch_size=2, num_workers=workers))
+
+
+def test_the_seed_of_an_indexed_batch_suits_any_generator(source):
+    def draw(batch):
+        return {"noise": np.random.RandomState(batch.seed).rand(batch.num_rows)}
+
+    dataset, drawn = IndexedDataset(source, transform=draw), []
+    for seed in 0, 1, 0:
+        torch.manual_seed(seed)
+        drawn.append(dataset[:2]["noise"].tolist())
+    assert drawn[0] == drawn[2] != drawn[1]
 
 
 def test_set_epoch_reaches_persistent_workers(source):
