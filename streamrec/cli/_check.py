@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 from typing import Any
-
-import typer
 
 import streamrec
 from streamrec.cli._options import FOLLOWING, Sources, reader_flags
 from streamrec.cli._output import (
-    BAD_DATA,
     JsonFlag,
     counted,
     describe_error,
     emit,
     emit_json,
-    flush,
     human_size,
     note,
+    verdict,
 )
 from streamrec.cli._progress import reading_progress
 
@@ -53,7 +49,9 @@ def verify(sources: Sources, options: dict[str, Any], as_json: JsonFlag = False)
         except (streamrec.Error, OSError) as error:
             stopped_by = error
     intact = not damage and stopped_by is None
-    with contextlib.suppress(typer.Exit):  # A closed pipe must not turn damage into success.
+    if stopped_by is not None:
+        note(f"error: {describe_error(stopped_by)}")
+    with verdict(intact):
         if as_json:
             emit_json(
                 {
@@ -69,13 +67,8 @@ def verify(sources: Sources, options: dict[str, Any], as_json: JsonFlag = False)
             for skip in damage:
                 emit(str(skip))
             read_so_far = f"{counted(stats.records, 'good record')} ({human_size(stats.bytes)})"
-            verdict = "ok" if intact else counted(len(damage), "damaged range") if damage else "not finished"
-            emit(f"{verdict}: {read_so_far} in {counted(stats.files, 'file')}")
-        flush()
-    if stopped_by is not None:
-        note(f"error: {describe_error(stopped_by)}")
-    if not intact:
-        raise typer.Exit(BAD_DATA)
+            outcome = "ok" if intact else counted(len(damage), "damaged range") if damage else "not finished"
+            emit(f"{outcome}: {read_so_far} in {counted(stats.files, 'file')}")
 
 
 def _damage_json(skip: streamrec.Skip) -> dict[str, Any]:

@@ -12,7 +12,6 @@ import typer
 
 from streamrec.cli._options import size_option
 from streamrec.cli._output import (
-    BAD_DATA,
     JsonFlag,
     counted,
     describe_error,
@@ -21,6 +20,8 @@ from streamrec.cli._output import (
     emit_table,
     human_size,
     note,
+    verdict,
+    warn_if_misnamed,
 )
 from streamrec.cli._progress import progress_bar
 from streamrec.cli._staging import unwinding_on_sigterm
@@ -83,7 +84,7 @@ def show(
     path: Checkpoint,
     names: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[NAME]...", help="Names or globs. By default, every tensor."),
+        typer.Argument(metavar="NAME", help="Names or globs. By default, every tensor."),
     ] = None,
     exclude: Exclude = None,
     regex: Regex = False,
@@ -104,14 +105,16 @@ def show(
     settings = _print_settings(printoptions or [], full)
     reader = CheckpointReader(path)
     for tensor in reader.tensors(**_patterns(names, exclude, regex)):
-        is_opaque = tensor.type_name in ("variant", "resource") and tensor.name not in (names or ())
+        is_opaque = (
+            tensor.dtype == object and tensor.type_name != "string" and tensor.name not in (names or ())
+        )
         values = None if is_opaque else _values(reader, tensor, span)
         if as_json:
             emit_json({**_described(tensor), "values": values}, indent=None)
             continue
         emit(f"tensor: {tensor.name} ({tensor.type_name}) {list(tensor.shape)}")
         with np.printoptions(**settings):
-            text = "(an object of TensorFlow's runtime, with no array)" if is_opaque else str(values)
+            text = "(this type has no array)" if is_opaque else str(values)
         for line in text.split("\n"):
             emit(line)
 
@@ -135,29 +138,28 @@ def verify(
             done += sizes[name]
             if error:
                 problems[name] = describe_error(error)
-    if as_json:
-        emit_json(
-            {
-                "path": reader.path,
-                "ok": not problems,
-                "tensors": len(sizes),
-                "bytes": total,
-                "problems": problems,
-            }
-        )
-    else:
-        for problem in problems.values():
-            emit(problem)
-        checked = f"{counted(len(sizes), 'tensor')}, {human_size(total)}"
-        emit(f"damaged: {len(problems):,} of {checked}" if problems else f"ok: {checked}")
-    if problems:
-        raise typer.Exit(BAD_DATA)
+    with verdict(not problems):
+        if as_json:
+            emit_json(
+                {
+                    "path": reader.path,
+                    "ok": not problems,
+                    "tensors": len(sizes),
+                    "bytes": total,
+                    "problems": problems,
+                }
+            )
+        else:
+            for problem in problems.values():
+                emit(problem)
+            checked = f"{counted(len(sizes), 'tensor')}, {human_size(total)}"
+            emit(f"damaged: {len(problems):,} of {checked}" if problems else f"ok: {checked}")
 
 
 @app.command()
 def export(
     path: Checkpoint,
-    to: Annotated[str, typer.Option(metavar="FILE", help="The safetensors file or URL to write.")],
+    to: Annotated[str, typer.Option(metavar="FILE", help="The safetensors file, folder or URL to write.")],
     include: Include = None,
     exclude: Exclude = None,
     regex: Regex = False,
@@ -166,15 +168,16 @@ def export(
         typer.Option(metavar="REGEX=TEXT", help="Replace in names, as re.sub does. May be repeated."),
     ] = None,
     max_shard_size: Annotated[
-        int, size_option("Past this many bytes, write several files and an index.")
+        int, size_option("Past this many bytes, write several files and an index. Default: 5GB.")
     ] = 5_000_000_000,
-    memory_limit: Annotated[int, size_option("The most bytes to read ahead.")] = 256 << 20,
+    memory_limit: Annotated[int, size_option("The most bytes to read ahead. Default: 256MiB.")] = 256 << 20,
     as_json: JsonFlag = False,
 ) -> None:
     """Write the tensors as safetensors. What that format cannot hold is reported, and is no failure."""
     from streamrec import Stats
     from streamrec.checkpoint import export_safetensors
 
+    warn_if_misnamed(to, "safetensors", "export writes no other format")
     stats = Stats()
     with (
         progress_bar("export", lambda: (stats.bytes, stats.stored_bytes, counted(stats.records, "tensor"))),

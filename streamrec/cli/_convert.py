@@ -15,7 +15,17 @@ import typer
 
 import streamrec
 from streamrec.cli._options import Sources, reader_flags, size_option
-from streamrec.cli._output import WRONG_CALL, JsonFlag, counted, emit, emit_json, fail, note, writing_stdout
+from streamrec.cli._output import (
+    WRONG_CALL,
+    JsonFlag,
+    counted,
+    emit,
+    emit_json,
+    fail,
+    note,
+    warn_if_misnamed,
+    writing_stdout,
+)
 from streamrec.cli._progress import reading_progress
 from streamrec.cli._staging import Targets, publish, staging_folder
 
@@ -78,6 +88,8 @@ def convert(
     codec = to_compression or _CODEC_OF_SUFFIX.get(target.suffix.lower(), "none")
     if "compression" in options and to_compression is None:
         note(f"note: --compression is the input's codec. The output's is {codec}; --to-compression sets it")
+
+    warn_if_misnamed(to, "tfrecord", "`ingest --format` writes other formats, and `cat` JSON lines")
 
     def open_writer(file: Path | IO[bytes]) -> streamrec.RecordWriter:
         return streamrec.RecordWriter(file, codec, level=level)

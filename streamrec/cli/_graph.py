@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 import enum
 import os
-import secrets
-import shutil
 import sys
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Annotated, Any
@@ -16,6 +14,7 @@ import typer
 from streamrec._errors import Error
 from streamrec.cli._options import size_option
 from streamrec.cli._output import WRONG_CALL, JsonFlag, emit_bytes, emit_json, emit_table, fail, note
+from streamrec.cli._staging import replace_file
 
 if TYPE_CHECKING:
     from streamrec import _proto
@@ -25,15 +24,17 @@ app = typer.Typer(no_args_is_help=True, help="Convert TensorFlow graphs, and rea
 _GIB = 1 << 30
 _BLOCK_SIZE = 1 << 18
 
-In = Annotated[str, typer.Argument(metavar="[IN]", help="A graph or SavedModel, binary or text; - is stdin.")]
-Out = Annotated[str, typer.Argument(metavar="[OUT]", help="The file to write; - is stdout.")]
+In = Annotated[str, typer.Argument(metavar="IN", help="A graph or SavedModel, binary or text; - is stdin.")]
+Out = Annotated[str, typer.Argument(metavar="OUT", help="The file to write; - is stdout.")]
 Tags = Annotated[
     list[str] | None,
-    typer.Option("--tag", help="Take the SavedModel's graph with these tags. May be repeated."),
+    typer.Option(
+        "--tag", metavar="TAG", help="Take the SavedModel's graph with these tags. May be repeated."
+    ),
 ]
 Lossy = Annotated[bool, typer.Option("--lossy", help="Leave out what text cannot hold, and do not refuse.")]
-MaxFileSize = Annotated[int, size_option("Refuse a larger input, after inflating.")]
-MaxTensorSize = Annotated[int, size_option("The most bytes to fill by repeating last values.")]
+MaxFileSize = Annotated[int, size_option("Refuse a larger input, after inflating. Default: 1GiB.")]
+MaxTensorSize = Annotated[int, size_option("The most bytes to fill by repeating last values. Default: 1GiB.")]
 
 
 class InputFormat(enum.StrEnum):
@@ -47,7 +48,9 @@ class OutputFormat(enum.StrEnum):
     json = "json"
 
 
-AsFormat = Annotated[OutputFormat, typer.Option(help="The form to write.")]
+AsFormat = Annotated[
+    OutputFormat | None, typer.Option(help="The form to write. By default OUT's suffix, or else text.")
+]
 
 
 @app.command()
@@ -74,7 +77,7 @@ def decode(
 def pack(
     source: In = "-",
     out: Out = "-",
-    output_format: AsFormat = OutputFormat.pbtxt,
+    output_format: AsFormat = None,
     strings: Annotated[
         bool, typer.Option("--strings", help="Also strings, which tf.make_ndarray cannot read.")
     ] = False,
@@ -88,14 +91,14 @@ def pack(
 
     with _graph(source, out, tags, max_file_size) as graph:
         packed = streamrec.graph.pack(graph, strings=strings, max_tensor_size=max_tensor_size)
-        _write(packed, out, output_format, lossy)
+        _write(packed, out, output_format or _named_by(out, OutputFormat.pbtxt), lossy)
 
 
 @app.command()
 def unpack(
     source: In = "-",
     out: Out = "-",
-    output_format: AsFormat = OutputFormat.pbtxt,
+    output_format: AsFormat = None,
     tags: Tags = None,
     lossy: Lossy = False,
     max_file_size: MaxFileSize = _GIB,
@@ -104,7 +107,7 @@ def unpack(
     import streamrec.graph
 
     with _graph(source, out, tags, max_file_size) as graph:
-        _write(streamrec.graph.unpack(graph), out, output_format, lossy)
+        _write(streamrec.graph.unpack(graph), out, output_format or _named_by(out, OutputFormat.pbtxt), lossy)
 
 
 @app.command()
@@ -114,14 +117,16 @@ def convert(
     input_format: Annotated[
         InputFormat | None, typer.Option(help="Accepted for tfkit's sake: the content tells the form.")
     ] = None,
-    output_format: AsFormat = OutputFormat.json,
+    output_format: Annotated[
+        OutputFormat | None, typer.Option(help="The form to write. By default OUT's suffix, or else JSON.")
+    ] = None,
     tags: Tags = None,
     lossy: Lossy = False,
     max_file_size: MaxFileSize = _GIB,
 ) -> None:
     """Write the graph as JSON, text or binary."""
     with _graph(source, out, tags, max_file_size) as graph:
-        _write(graph, out, output_format, lossy)
+        _write(graph, out, output_format or _named_by(out, OutputFormat.json), lossy)
 
 
 @app.command()
@@ -155,7 +160,7 @@ def consts(
         else:
             emit_table(header, ((*row[:3], "" if row[3] is None else brief(row[3])) for row in rows))
     if out != "-":
-        _save([text.getvalue().encode()], out)
+        replace_file(out, [text.getvalue().encode()])
 
 
 @contextlib.contextmanager
@@ -182,6 +187,10 @@ def _graph(source: str, out: str, tags: list[str] | None, limit: int) -> Iterato
         raise
 
 
+def _named_by(out: str, otherwise: OutputFormat) -> OutputFormat:
+    return next((form for form in OutputFormat if out.lower().endswith(f".{form}")), otherwise)
+
+
 def _write(graph: Any, out: str, form: OutputFormat, lossy: bool) -> None:
     from streamrec.graph._print import text_parts, to_json
 
@@ -193,7 +202,7 @@ def _write(graph: Any, out: str, form: OutputFormat, lossy: bool) -> None:
     else:
         parts = [to_json(graph, lossy=lossy).encode(), b"\n"]
     if out != "-":
-        _save(parts, out)
+        replace_file(out, parts)  # Part of a graph may parse as a whole one.
     elif form is OutputFormat.pb and sys.stdout.isatty():
         fail("binary output would garble the terminal: name a file, or redirect it", WRONG_CALL)
     else:
@@ -209,24 +218,3 @@ def _in_blocks(texts: Iterable[str]) -> Iterator[bytes]:
             yield bytes(block)
             block.clear()
     yield bytes(block)
-
-
-def _save(parts: Iterable[bytes], out: str) -> None:
-    """Replace a file in one step, since part of a graph may parse as a whole one. Pipes are just written."""
-    is_special = os.path.exists(out) and (out.startswith(("/dev/std", "/dev/fd/")) or not os.path.isfile(out))
-    target = out if is_special else os.path.realpath(out)
-    draft = out if is_special else os.path.join(os.path.dirname(target), f".graph-{secrets.token_hex(4)}.tmp")
-    try:
-        with open(draft, "wb") as file:
-            if not is_special:
-                with contextlib.suppress(OSError):  # There is no such file yet, or the mount has no modes.
-                    shutil.copymode(target, draft)
-            file.writelines(parts)
-        if not is_special:
-            os.replace(draft, target)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, out) from None
-    finally:
-        if not is_special:
-            with contextlib.suppress(OSError):
-                os.remove(draft)

@@ -12,7 +12,6 @@ import typer
 import streamrec
 from streamrec.cli._options import FLAG_NAMES, Sources, reader_flags
 from streamrec.cli._output import (
-    BAD_DATA,
     WRONG_CALL,
     JsonFlag,
     describe_error,
@@ -20,6 +19,7 @@ from streamrec.cli._output import (
     emit_table,
     fail,
     note,
+    verdict,
 )
 from streamrec.cli._progress import progress_bar
 
@@ -79,12 +79,11 @@ def index(
                 note(f"error: {describe_error(error)}")
             finished, current = finished + (entry.size or 0), 0
     indexed = [(result["records"], result["path"]) for result in results if "records" in result]
-    if as_json:
-        emit_json({"files": results})
-    elif indexed:
-        emit_table(["records", "file"], indexed)
-    if len(indexed) < len(results):
-        raise typer.Exit(BAD_DATA)
+    with verdict(len(indexed) == len(results)):
+        if as_json:
+            emit_json({"files": results})
+        elif indexed:
+            emit_table(["records", "file"], indexed)
 
 
 def _holds_other_data(path: str) -> bool:

@@ -18,7 +18,17 @@ from streamrec.cli._options import (
     reader_flags,
     size_option,
 )
-from streamrec.cli._output import WRONG_CALL, JsonFlag, counted, emit, emit_json, fail, human_size, note
+from streamrec.cli._output import (
+    WRONG_CALL,
+    JsonFlag,
+    counted,
+    emit,
+    emit_json,
+    fail,
+    human_size,
+    note,
+    warn_if_misnamed,
+)
 from streamrec.cli._progress import reading_progress
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -82,6 +92,7 @@ def ingest(
         if part_format is Format.safetensors:
             fail("safetensors parts are never compressed: leave out --to-compression", WRONG_CALL)
         sink_options["compression"] = None if to_compression == "none" else to_compression
+    warn_if_misnamed(to, part_format, "it is a folder of parts, and --format chooses theirs")
     sinks = {Format.safetensors: "Safetensors", Format.parquet: "Parquet", Format.tfrecord: "TFRecord"}
     sink = getattr(streamrec.sinks, sinks[part_format])(to, **sink_options)
     options |= _given(commit_interval=commit_interval, start_from=start_from, batch_size=batch_size)
@@ -91,17 +102,15 @@ def ingest(
     async def run() -> bool:
         stop, loop = asyncio.Event(), asyncio.get_running_loop()
 
-        def on_signal(number: int, frame: object) -> None:
-            for other in _STOP_SIGNALS:  # A second signal ends us at once, which loses nothing either.
-                signal.signal(other, signal.SIG_DFL)
-            loop.call_soon_threadsafe(stop.set)
+        def on_signal() -> None:
+            for number in _STOP_SIGNALS:  # A second signal ends us at once, which loses nothing either.
+                signal.signal(number, signal.SIG_DFL)
+            stop.set()
 
-        previous = {number: signal.signal(number, on_signal) for number in _STOP_SIGNALS}
-        try:
-            await streamrec.ingest(sources, sink, decoder, stop=stop, provenance=provenance, **options)
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
+        # The loop's handlers wake it. A plain one can go unnoticed for as long as the loop is idle.
+        for number in _STOP_SIGNALS:
+            loop.add_signal_handler(number, on_signal)
+        await streamrec.ingest(sources, sink, decoder, stop=stop, provenance=provenance, **options)
         return stop.is_set()
 
     with reading_progress("Ingesting", stats):

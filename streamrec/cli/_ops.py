@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from streamrec.cli._options import size_option
-from streamrec.cli._output import BAD_DATA, JsonFlag, counted, emit, emit_json, emit_table, fail
+from streamrec.cli._output import JsonFlag, counted, emit, emit_json, emit_table, fail, verdict
 
 app = typer.Typer(no_args_is_help=True, help="Show TensorFlow's op history, and check ops against it.")
 
@@ -17,16 +17,17 @@ History = Annotated[
     str, typer.Argument(metavar="HISTORY", help="A directory of per-op .pbtxt files, or one history file.")
 ]
 Fallback = Annotated[
-    str | None, typer.Option("--file", help="The history file to read if the directory has no .pbtxt files.")
+    str | None,
+    typer.Option("--file", metavar="FILE", help="The history to read if the directory has no .pbtxt files."),
 ]
-MaxFileSize = Annotated[int, size_option("Refuse a larger file.")]
+MaxFileSize = Annotated[int, size_option("Refuse a larger file. Default: 32MiB.")]
 _MAX_FILE_SIZE = 32 << 20
 
 
 @app.command()
 def history(
     path: History,
-    names: Annotated[list[str] | None, typer.Argument(metavar="[OP]...", help="The ops to show.")] = None,
+    names: Annotated[list[str] | None, typer.Argument(metavar="OP", help="The ops to show.")] = None,
     file: Fallback = None,
     max_file_size: MaxFileSize = _MAX_FILE_SIZE,
     as_json: JsonFlag = False,
@@ -81,15 +82,14 @@ def check(
         ops.read_ops(current, max_file_size=max_file_size),
         stable=stable or None,
     )
-    if as_json:
-        emit_json({"compatible": report.compatible, **dataclasses.asdict(report)})
-    else:
-        for name, problem in report.problems.items():
-            emit(f"{name}: {problem}")
-        verdict = (
-            "compatible" if report.compatible else f"incompatible: {counted(len(report.problems), 'op')}"
-        )
-        counts = (f"{len(getattr(report, kind))} {kind}" for kind in ("unchanged", "changed", "added"))
-        emit(f"{verdict} ({', '.join(counts)})")
-    if not report.compatible:
-        raise typer.Exit(BAD_DATA)
+    with verdict(report.compatible):
+        if as_json:
+            emit_json({"compatible": report.compatible, **dataclasses.asdict(report)})
+        else:
+            for name, problem in report.problems.items():
+                emit(f"{name}: {problem}")
+            outcome = (
+                "compatible" if report.compatible else f"incompatible: {counted(len(report.problems), 'op')}"
+            )
+            counts = (f"{len(getattr(report, kind))} {kind}" for kind in ("unchanged", "changed", "added"))
+            emit(f"{outcome} ({', '.join(counts)})")

@@ -45,7 +45,7 @@ def _parse_shard(text: str) -> tuple[int, int]:
 
 def size_option(help_text: str, *names: str) -> Any:
     """A flag that takes a size."""
-    return typer.Option(*names, parser=parse_size, metavar="SIZE", help=help_text)
+    return typer.Option(*names, parser=parse_size, metavar="SIZE", show_default=False, help=help_text)
 
 
 MaxTensorSizeFlag = Annotated[
@@ -77,9 +77,11 @@ _FLAGS: dict[str, Any] = {
     "max_errors": _flag(int, "N", "Stop after more than N skips."),
     "include": _flag(list[str], "GLOB", "In folders, read only names that match. May be repeated."),
     "exclude": _flag(list[str], "GLOB", "In folders, leave out these names instead of the usual ones."),
-    "max_record_size": Annotated[int | None, size_option("Refuse larger records.")],
+    "max_record_size": Annotated[int | None, size_option("Refuse larger records. Default: 1GiB.")],
     "max_bytes": Annotated[int | None, size_option("Refuse more input than this, after inflating.")],
-    "memory_limit": Annotated[int | None, size_option("Bound on data that has been read but not used.")],
+    "memory_limit": Annotated[
+        int | None, size_option("Bound on data that has been read but not used. Default: 256MiB.")
+    ],
     "buffer_size": Annotated[int | None, size_option("Size of one read.")],
     "max_open_files": _flag(int, "N", "Bound on open input files."),
     "workers": _flag(int, "N", "Threads that inflate, check and decode. Default: one a core."),

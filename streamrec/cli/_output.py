@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 import json
 import math
 import os
 import sys
 import unicodedata
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, NoReturn
 
 import typer
@@ -17,6 +18,11 @@ from streamrec._errors import Error, LimitError, printable
 
 BAD_DATA = 1
 WRONG_CALL = 2
+
+_FORMAT_SUFFIXES = (
+    ".tfrecord", ".tfrecords", ".parquet", ".safetensors", ".arrow", ".csv", ".json", ".jsonl", ".npy",
+    ".npz", ".pt", ".pth", ".h5",
+)  # fmt: skip
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -114,6 +120,22 @@ def fail(message: str, code: int = BAD_DATA) -> NoReturn:
     """End the command with one line on stderr."""
     note(f"error: {message}")
     raise typer.Exit(code)
+
+
+@contextlib.contextmanager
+def verdict(ok: bool) -> Iterator[None]:
+    """Print a report in the block, then exit with 1 unless `ok`. A closed pipe does not change that."""
+    with contextlib.suppress(typer.Exit):
+        yield
+    if not ok:
+        raise typer.Exit(BAD_DATA)
+
+
+def warn_if_misnamed(name: str, written: str, advice: str) -> None:
+    """Warn when the suffix of an output promises another format than the one `written`."""
+    suffix = os.path.splitext(name.rstrip("/"))[1].lower()
+    if suffix in _FORMAT_SUFFIXES and not suffix.startswith(f".{written}"):
+        note(f"warning: {name} is written as {written}, whatever its name says; {advice}")
 
 
 def describe_error(error: BaseException) -> str:

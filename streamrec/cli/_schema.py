@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import streamrec
-from streamrec.cli._options import Sources, reader_flags
+from streamrec.cli._options import FOLLOWING, Sources, reader_flags
 from streamrec.cli._output import counted, emit, emit_json, emit_table, note
 from streamrec.cli._progress import reading_progress
 
@@ -19,12 +19,13 @@ _GROUP_BYTES = 1 << 20
 _GROUP_RECORDS = 2048
 
 
-@reader_flags()
+@reader_flags(without=(*FOLLOWING, "limit"))
 def schema(
     sources: Sources,
     options: dict[str, Any],
     sample: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Look at the first N records only, not at all.")
+        int | None,
+        typer.Option("--sample", "--limit", min=1, metavar="N", help="Look at only the first N records."),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the file that --schema takes.")] = False,
 ) -> None:
@@ -32,11 +33,9 @@ def schema(
     from streamrec.decode._choose import make_decoder
     from streamrec.decode._schema import schema_document
 
-    if sample is not None:
-        options["limit"] = min(sample, options.get("limit", sample))
     with reading_progress("Scanning", options["stats"]):
-        survey = _survey(sources, options)
-    sampled = survey.records == options.get("limit")
+        survey = _survey(sources, {**options, "limit": sample})
+    sampled = survey.records == sample
     decoder = survey.decoder()
     if as_json:
         observed = {"records": survey.records, "sampled": sampled, **_observed(survey)}

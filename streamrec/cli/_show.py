@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 import typer
@@ -19,6 +20,7 @@ from streamrec.cli._options import (
 )
 from streamrec.cli._output import WRONG_CALL, emit, emit_json, emit_table, fail, flush
 from streamrec.cli._progress import reading_progress
+from streamrec.cli._resume import Bookmark
 
 _TYPE_NAMES = {
     "example": "Example",
@@ -29,6 +31,9 @@ _TYPE_NAMES = {
     "bytes": "plain bytes",
 }
 RawFlag = Annotated[bool, typer.Option("--raw", help="Show each payload as bytes, whatever it holds.")]
+ResumeFlag = Annotated[
+    str | None, typer.Option(metavar="FILE", help="Keep the position in FILE, and go on from it next time.")
+]
 
 
 @reader_flags(without=(*FOLLOWING, "limit"))
@@ -41,10 +46,11 @@ def head(
     schema: SchemaFlag = None,
     max_tensor_size: MaxTensorSizeFlag = None,
     raw: RawFlag = False,
+    resume: ResumeFlag = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print whole values, as JSON lines.")] = False,
 ) -> None:
     """Show the first records, whatever they hold."""
-    _show(sources, {**options, "limit": records}, schema, max_tensor_size, raw, as_json)
+    _show(sources, {**options, "limit": records}, schema, max_tensor_size, raw, as_json, resume)
 
 
 @reader_flags(without=())
@@ -54,6 +60,7 @@ def cat(
     schema: SchemaFlag = None,
     max_tensor_size: MaxTensorSizeFlag = None,
     raw: RawFlag = False,
+    resume: ResumeFlag = None,
     as_json: Annotated[
         bool, typer.Option("--json/--table", help="JSON lines, or tables with long values shortened.")
     ] = True,
@@ -61,7 +68,7 @@ def cat(
     """Print every record, as JSON lines."""
     bar = contextlib.nullcontext() if sys.stdout.isatty() else reading_progress("Reading", options["stats"])
     with bar:
-        _show(sources, options, schema, max_tensor_size, raw, as_json)
+        _show(sources, options, schema, max_tensor_size, raw, as_json, resume)
 
 
 def _show(
@@ -71,53 +78,65 @@ def _show(
     max_tensor_size: int | None,
     raw: bool,
     as_json: bool,
+    resume: str | None,
 ) -> None:
     if schema is not None and raw:
         fail("--raw and --schema cannot go together", WRONG_CALL)
     decoder = decoder_from(schema, max_tensor_size)
+    bookmark = None if resume is None else Bookmark(resume)
+    if bookmark:
+        options |= bookmark.options(options.get("limit"))
+    stream: streamrec.RecordStream | streamrec.BatchStream
     if schema is None:
-        _show_payloads(sources, options, raw, as_json)
+        stream = streamrec.read_records(sources, **options)
     else:
-        _show_decoded(sources, options, decoder, as_json)
+        stream = streamrec.read_batches(sources, decoder, batch_size=64, provenance=True, **options)
+    with stream, bookmark.kept(stream) if bookmark else contextlib.nullcontext(stream) as read:
+        items: Iterator[Any] = _flushing(read) if options.get("follow") else read
+        if schema is None:
+            _print_payloads(items, raw, as_json)
+        else:
+            _print_rows(items, as_json)
 
 
-def _show_payloads(sources: list[str], options: dict[str, Any], raw: bool, as_json: bool) -> None:
+def _flushing(items: Iterator[Any]) -> Iterator[Any]:
+    """When following, what is printed must not wait in a buffer for the next record."""
+    for item in items:
+        yield item
+        flush()
+
+
+def _print_payloads(records: Iterator[streamrec.Record], raw: bool, as_json: bool) -> None:
     from streamrec.cli._render import payload_json, payload_rows
     from streamrec.decode._identify import PayloadType, identify
 
-    with streamrec.read_records(sources, **options) as stream:
-        for number, record in enumerate(stream):
-            kind: PayloadType
-            kind, content = ("bytes", record.data) if raw else identify(record.data)
-            if as_json:
-                place = {"path": record.path, "offset": record.offset, "type": kind}
-                emit_json(place | payload_json(kind, content), indent=None)
-            else:
-                title = f"{record.path}, offset {record.offset}: {_TYPE_NAMES[kind]}"
-                _table(number, title, list(payload_rows(kind, content)))
-            if options.get("follow"):
-                flush()
+    for number, record in enumerate(records):
+        kind: PayloadType
+        kind, content = ("bytes", record.data) if raw else identify(record.data)
+        if as_json:
+            place = {"path": record.path, "offset": record.offset, "type": kind}
+            emit_json(place | payload_json(kind, content), indent=None)
+        else:
+            title = f"{record.path}, offset {record.offset}: {_TYPE_NAMES[kind]}"
+            _table(number, title, list(payload_rows(kind, content)))
 
 
-def _show_decoded(sources: list[str], options: dict[str, Any], decoder: Any, as_json: bool) -> None:
+def _print_rows(batches: Iterator[streamrec.Batch], as_json: bool) -> None:
     from streamrec.cli._render import brief
     from streamrec.decode._columns import describe_column
 
     number = 0
-    with streamrec.read_batches(sources, decoder, batch_size=64, provenance=True, **options) as stream:
-        for batch in stream:
-            columns = {name: column.tolist() for name, column in batch.items()}
-            places = zip(columns.pop("_path"), columns.pop("_offset"), strict=True)
-            for row, (path, offset) in enumerate(places):
-                values = {name: column[row] for name, column in columns.items()}
-                if as_json:
-                    emit_json({"path": path, "offset": offset, "features": values}, indent=None)
-                else:
-                    rows = [(name, describe_column(batch[name]), brief(v)) for name, v in values.items()]
-                    _table(number, f"{path}, offset {offset}", rows)
-                number += 1
-            if options.get("follow"):
-                flush()
+    for batch in batches:
+        columns = {name: column.tolist() for name, column in batch.items()}
+        places = zip(columns.pop("_path"), columns.pop("_offset"), strict=True)
+        for row, (path, offset) in enumerate(places):
+            values = {name: column[row] for name, column in columns.items()}
+            if as_json:
+                emit_json({"path": path, "offset": offset, "features": values}, indent=None)
+            else:
+                rows = [(name, describe_column(batch[name]), brief(v)) for name, v in values.items()]
+                _table(number, f"{path}, offset {offset}", rows)
+            number += 1
 
 
 def _table(number: int, title: str, rows: list[tuple[str, str, str]]) -> None:

@@ -13,8 +13,6 @@ from pathlib import Path
 
 from streamrec.cli._output import WRONG_CALL, fail
 
-_INDEX_SUFFIX = ".srindex"
-
 
 class Targets:
     """Refuses names that would destroy something."""
@@ -69,13 +67,32 @@ def staging_folder(beside: Path) -> Iterator[Path]:
 
 def publish(staged: list[Path], names: list[Path]) -> None:
     """Give record files, and their indexes, their names."""
+    from streamrec.records._index import SUFFIX
+
     for path in staged:
         with path.open("rb") as file:
             os.fsync(file.fileno())
     for path, name in zip(staged, names, strict=True):
-        index, index_name = Path(f"{path}{_INDEX_SUFFIX}"), Path(f"{name}{_INDEX_SUFFIX}")
+        index, index_name = Path(f"{path}{SUFFIX}"), Path(f"{name}{SUFFIX}")
         if os.path.exists(index_name):  # It describes what the name held before.
             index_name.unlink()
         shutil.move(path, name.resolve())
         if index.exists():
             shutil.move(index, index_name)
+
+
+def replace_file(path: str, parts: Iterable[bytes]) -> None:
+    """Replace a file in one step, keeping its permissions. Pipes and devices are just written."""
+    try:
+        if os.path.exists(path) and (path.startswith(("/dev/std", "/dev/fd/")) or not os.path.isfile(path)):
+            with open(path, "wb") as file:
+                file.writelines(parts)
+            return
+        with staging_folder(Path(path)) as folder:
+            with open(draft := folder / "draft", "wb") as file:
+                file.writelines(parts)
+            with contextlib.suppress(OSError):  # There is no such file yet, or the mount has no modes.
+                shutil.copymode(path, draft)
+            os.replace(draft, os.path.realpath(path))
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, path) from None

@@ -122,3 +122,13 @@ def test_text_is_written_as_it_is_made(tmp_path, command, dtype, count):
     assert (tmp_path / "out").read_text().count(
         "\\001" if command == "decode" else "float_val: 1.0\n"
     ) == count
+
+
+@pytest.mark.parametrize("command", ["pack", "unpack", "convert"])
+def test_the_suffix_of_the_output_chooses_its_form(tmp_path, command):
+    for form in "pb", "pbtxt", "json":
+        run(command, "-", tmp_path / f"g.{form}", stdin=TEXT)
+        wanted = run(command, "--output-format", form, stdin=TEXT).stdout_bytes
+        assert (tmp_path / f"g.{form}").read_bytes() == wanted
+    run(command, "-", tmp_path / "g.pb", "--output-format", "pbtxt", stdin=TEXT)
+    assert (tmp_path / "g.pb").read_text().startswith("node {")

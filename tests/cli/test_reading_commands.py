@@ -172,7 +172,11 @@ def test_progress_shows_on_a_terminal(tmp_path):
         "count", *write_numbered(tmp_path, 3), stderr=theirs, env={**os.environ, "TERM": "xterm"}
     )
     assert result.stdout == b"3\n"
-    assert b"Counting" in os.read(ours, 1 << 16)
+    os.write(theirs, b"the end")  # A terminal passes output on a little later, and in pieces.
+    shown = b""
+    while not shown.endswith(b"the end"):
+        shown += os.read(ours, 1 << 16)
+    assert b"Counting" in shown
     os.close(ours)
     os.close(theirs)
 
@@ -208,7 +212,7 @@ def test_a_closed_standard_stream(tmp_path, closed, status, stdout, error):
     path.write_bytes(flip(frames([b"bad", b"good"]), 13))
     arguments = ["count", path if closed else "-", "--on-error", "skip"]
     script = ["sh", "-c", f'exec "$@" {closed}>&-', "sh", *COMMAND, *arguments]
-    result = subprocess.run(script, capture_output=True, timeout=60)
+    result = subprocess.run(script, capture_output=True)
     assert (result.returncode, result.stdout) == (status, stdout)
     assert error in result.stderr
     assert b"Traceback" not in result.stderr

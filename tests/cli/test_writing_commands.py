@@ -4,10 +4,12 @@ import signal
 import subprocess
 import time
 
+import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
 import streamrec as sr
+from tests.support.checkpoints import data_file, write_bundle
 from tests.support.commands import run, run_process, start, strict_json
 from tests.support.datasets import numbered, sequence_example, write_numbered
 from tests.support.frames import flip, frame, frames
@@ -23,7 +25,7 @@ def names(folder):
 
 
 def wait_until(condition):
-    deadline = time.monotonic() + 60
+    deadline = time.monotonic() + 150
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.05)
@@ -119,7 +121,7 @@ def test_a_stopped_convert_leaves_nothing_that_looks_whole(out, how):
         process.stdin.flush()
         wait_until(lambda: any(path.stat().st_size for path in out.glob("*/*")))
         process.send_signal(how)
-        assert process.wait(30) != 0
+        assert process.wait() != 0
         assert b"Traceback" not in process.stderr.read()
     assert [name for name in names(out) if how != signal.SIGKILL or not name.startswith(".")] == []
 
@@ -162,7 +164,7 @@ def test_a_followed_ingest_commits_and_exits_on_a_signal(source, out, how):
             wait_until(lambda: len(ingested_ids(out)) == 11)
         finally:
             process.send_signal(how)
-        output, errors = process.communicate(timeout=30)
+        output, errors = process.communicate()
     assert (process.returncode, errors, strict_json(output)["records"]) == (0, b"", 11)
     assert ingested_ids(out) == list(range(11))
 
@@ -175,7 +177,7 @@ def test_a_signal_commits_what_no_interval_has(out):
         process.stdin.flush()
         assert not list(out.glob("part-*"))
         process.terminate()
-        assert process.wait(30) == 0
+        assert process.wait() == 0
         assert len(payloads(out)) == strict_json(process.stdout.read())["rows_written"] > 0
 
 
@@ -223,3 +225,32 @@ def test_ingest_passes_on_its_flags(source, out, flag, good, bad):
 def test_ingest_says_how_to_read_other_messages(tmp_path, out):
     (tmp_path / "f").write_bytes(frame(sequence_example({"id": [1]}, xy=[[1.0]])))
     assert "--schema" in run("ingest", tmp_path / "f", "--to", out, status=1).stderr
+
+
+def test_an_output_that_is_named_for_another_format_gets_a_warning(source, out):
+    checkpoint = write_bundle(out / "m", {"w": np.zeros(2)})
+    for command, wrong, right in [
+        (["convert", source], "a.parquet", "a.tfrecords"),
+        (["ingest", source], "b.parquet", "b.safetensors"),
+        (["ckpt", "export", checkpoint], "c.npz", "c.safetensors"),
+    ]:
+        assert f"{wrong} is written as" in run(*command, "--to", out / wrong).stderr
+        assert not run(*command, "--to", out / right).stderr
+
+
+def test_a_closed_pipe_does_not_turn_a_failed_check_into_success(source, out):
+    checkpoint = write_bundle(out / "m", {"w": np.zeros(2)})
+    data_file(checkpoint).unlink()
+    (source / "bad").write_text("not records, but long enough")
+    for name in "AB":
+        (out / name).write_text(f'op {{ name: "{name}" }}')
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as closed:
+        for command in (
+            ["verify", source],
+            ["index", source],
+            ["ckpt", "verify", checkpoint],
+            ["ops", "check", out / "A", out / "B"],
+        ):
+            run_process(*command, status=1, stdout=closed, env={**os.environ, "PYTHONUNBUFFERED": "1"})

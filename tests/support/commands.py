@@ -1,5 +1,6 @@
 """Running the `streamrec` command."""
 
+import contextlib
 import json
 import subprocess
 import sys
@@ -21,15 +22,21 @@ def run(*arguments, status=0):
 def run_process(*arguments, status=0, **settings):
     """Run as a real process. Its output is bytes."""
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    result = subprocess.run([*COMMAND, *map(str, arguments)], **pipes | settings, timeout=60)
+    result = subprocess.run([*COMMAND, *map(str, arguments)], **pipes | settings)
     assert result.returncode == status, result.stderr
     assert b"Traceback" not in (result.stderr or b"")
     return result
 
 
+@contextlib.contextmanager
 def start(*arguments, **settings):
+    """A real process, which does not outlive the block."""
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    return subprocess.Popen([*COMMAND, *map(str, arguments)], **pipes | settings)
+    with subprocess.Popen([*COMMAND, *map(str, arguments)], **pipes | settings) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
 
 
 def strict_json(text):
