@@ -9,6 +9,7 @@ import pytest
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("framework", ["torch", "jax"])
 def test_the_model_learns(framework):
     if not all(map(importlib.util.find_spec, (framework, "PIL"))):

@@ -18,6 +18,8 @@ pq = pytest.importorskip("pyarrow.parquet")
 
 from streamrec.ray import TFRecordDatasource, read_tfrecords  # noqa: E402
 
+pytestmark = pytest.mark.timeout(900)  # The first test that needs the cluster waits for it.
+
 FEATURES = {"id": sr.Fixed("int64"), "tokens": sr.VarLen("int64"), "name": sr.Fixed("bytes")}
 
 

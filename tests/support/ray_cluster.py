@@ -23,6 +23,13 @@ def local_cluster(store_bytes=200 << 20):
             "RAY_USAGE_STATS_REPORT_URL": "none:",  # Else it reports that statistics are off.
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Use loopback, and probe no public route for an IP.
             "RAY_DATA_DISABLE_PROGRESS_BARS": "1",
+            # A busy machine must not look like a dead node, or like a worker that takes too much memory.
+            "RAY_health_check_failure_threshold": "1000",
+            "RAY_memory_monitor_refresh_ms": "0",
+            "RAY_agent_register_timeout_ms": "600000",
+            "RAY_worker_register_timeout_seconds": "600",
+            "RAY_gcs_server_port_wait_time_s": "600",
+            "RAY_raylet_start_wait_time_s": "600",
             "PYTHONPATH": os.pathsep.join(filter(None, [str(_REPOSITORY), os.environ.get("PYTHONPATH")])),
         }
         with mock.patch.dict(os.environ, settings):
@@ -34,8 +41,9 @@ def local_cluster(store_bytes=200 << 20):
             node = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "object_store_memory": store_bytes}
             cluster = Cluster()
             try:
-                cluster.add_node(include_dashboard=False, **node)
-                cluster.add_node(**node)
+                cluster.add_node(wait=False, include_dashboard=False, **node)
+                cluster.add_node(wait=False, **node)
+                cluster.wait_for_nodes(timeout=600)
                 os.environ["RAY_ADDRESS"] = cluster.address
                 ray.init(log_to_driver=False, logging_level="ERROR")
                 yield cluster

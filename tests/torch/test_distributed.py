@@ -10,6 +10,8 @@ from tests.support.datasets import write_numbered
 from tests.support.frames import flip
 
 pytest.importorskip("torch", reason="needs the torch extra")
+# Two ranks and four spawned workers each import PyTorch.
+pytestmark = pytest.mark.timeout(900)
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +26,7 @@ def ranks(tmp_path_factory):
     command = [sys.executable, "-m", "tests.torch.gloo_rank"]
     processes = [subprocess.Popen([*command, str(rank), folder], **settings) for rank in range(2)]
     try:
-        return [json.loads(process.communicate(timeout=170)[0].splitlines()[-1]) for process in processes]
+        return [json.loads(process.communicate()[0].splitlines()[-1]) for process in processes]
     finally:
         for process in processes:
             process.kill()

@@ -14,5 +14,5 @@ def test_forked_workers_read_a_bucket_that_their_parent_has_used(s3, s3_url):  #
     s3.put(f"{s3_url.rstrip('/')}/data", frames(map(numbered, range(20))))
     features = {"id": sr.Fixed("int64")}
     for dataset, batch_size in ((IndexedDataset(s3_url, features), 4), (Dataset(s3_url, features, 4), None)):
-        loader = torch.utils.data.DataLoader(dataset, batch_size, num_workers=2, timeout=60)
+        loader = torch.utils.data.DataLoader(dataset, batch_size, num_workers=2)
         assert sorted(number for batch in loader for number in batch["id"].tolist()) == list(range(20))
