@@ -26,4 +26,6 @@ def total_of(source: str, feature: str, progress: Path, limit: int | None = None
 
 
 if __name__ == "__main__":
+    if len(sys.argv) != 4:
+        sys.exit(__doc__)
     print(total_of(sys.argv[1], sys.argv[2], Path(sys.argv[3])))

@@ -2,7 +2,8 @@
 
     python examples/sql_sink.py 'incoming/*.tfrecord' events.db
 
-Kill it at any moment and run it again. It uses SQLite; any database with transactions works the same way.
+Records have an int64 `id` and may have a `text`. Kill it at any moment and run it again.
+It uses SQLite; any database with transactions works the same way.
 """
 
 import asyncio
