@@ -1,3 +1,4 @@
+import gc
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -22,8 +23,14 @@ def test_impossible_sizes(kernel):
         kernel.allocate(1 << 60)
 
 
-def test_a_block_is_recycled_only_after_its_last_view_dies():
-    allocate = require_compiled().allocate
+@pytest.fixture
+def compiled():
+    gc.collect()  # Else the garbage of earlier tests may reach the free list midway.
+    return require_compiled()
+
+
+def test_a_block_is_recycled_only_after_its_last_view_dies(compiled):
+    allocate = compiled.allocate
     view = allocate(3 << 20)[:10]
     address = view.ctypes.data
     view[:] = 1
@@ -33,8 +40,7 @@ def test_a_block_is_recycled_only_after_its_last_view_dies():
     assert again.ctypes.data == address and again[9] == 1
 
 
-def test_recycled_memory_is_bounded_and_follows_the_sizes_in_use():
-    compiled = require_compiled()
+def test_recycled_memory_is_bounded_and_follows_the_sizes_in_use(compiled):
     blocks = [compiled.allocate(1 << 20) for _ in range(100)]
     del blocks
     assert compiled.bytes_kept() == 48 << 20
