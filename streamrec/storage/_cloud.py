@@ -27,6 +27,7 @@ _EXTENSION = "obstore._obstore"
 _STATUS = re.compile(r"status code: (\d{3}[A-Za-z -]*)")
 _SERVICE_CODE = re.compile(r"<Code>(\w+)</Code>")
 _URL = re.compile(r"\w+://[^\s\"]+")
+_DURATION = re.compile(r" in [0-9.]+[nµm]?s\b")  # With it, no failure would look like the one before.
 _CAUSE = re.compile(r'message: "([^"]+)"|(TimedOut|IncompleteBody|IncompleteMessage)')
 _ERRNO_OF_STATUS = {
     401: errno.EACCES, 403: errno.EACCES, 404: errno.ENOENT, 405: errno.ENOTSUP, 408: errno.ETIMEDOUT,
@@ -62,11 +63,15 @@ class _Clients:
             if self._forked:
                 self._load_again()
                 self._forked = False
-            if (root, settings) not in self._stores:
-                if len(self._stores) >= _MAX_CLIENTS:
-                    del self._stores[next(iter(self._stores))]
-                self._stores[root, settings] = _connect(root, dict(settings))
-            return self._stores[root, settings]
+            store = self._stores.get((root, settings))
+            if store is None:
+                for oldest in list(self._stores)[: 1 - _MAX_CLIENTS]:
+                    self._stores.pop(oldest, None)
+                store = self._stores[root, settings] = _connect(root, dict(settings))
+            return store
+
+    def drop(self, root: str) -> None:
+        self._stores.pop((root, ()), None)  # Not under the lock, which the event loop must not wait for.
 
     def _load_again(self) -> None:
         old = {name: sys.modules.pop(name) for name in list(sys.modules) if name.split(".")[0] == "obstore"}
@@ -112,11 +117,17 @@ def store_for(url: str) -> tuple[ObjectStore, str]:
     with translated_errors(url):
         if is_http(url):
             return _clients.get(url, ()), ""
-        if "@" in bucket or not bucket:
+        if "@" in bucket or ":" in bucket or not bucket:
             raise ValueError(f"{display(url)}: give a bucket's name alone, and keys in the environment")
         start = _VARIABLES[scheme.lower()]
         settings = tuple((name, os.environ[name]) for name in sorted(os.environ) if name.startswith(start))
         return _clients.get(f"{scheme.lower()}://{bucket}", settings), key.strip("/")
+
+
+def release(url: str) -> None:
+    """A web URL has a client to itself, whose idle connections keep large buffers. Let go of it."""
+    if is_http(url):
+        _clients.drop(url)
 
 
 def error_for_status(status: int, reason: str, url: str) -> OSError:
@@ -155,4 +166,6 @@ def _translate(error: Exception, url: str) -> OSError:
         number = errno.EINVAL if lasting or "builder error" in message else errno.EIO
     if cause := _CAUSE.search(details):
         message += f" ({cause[1] or cause[2]})"
-    return OSError(number, _URL.sub(lambda found: display(found[0]), message), display(url))
+    return OSError(
+        number, _URL.sub(lambda found: display(found[0]), _DURATION.sub("", message)), display(url)
+    )

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import IO, TYPE_CHECKING, NamedTuple
 
 from streamrec import _kernel
-from streamrec.storage._urls import is_url
+from streamrec.storage._urls import checked_location, is_url
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
@@ -121,9 +121,9 @@ class Destination(ABC):
 
 def open_destination(location: str | os.PathLike[str]) -> Destination:
     """The destination at a path or URL. It does no I/O."""
-    location = os.fsdecode(location)
-    if not location:
+    if location == "":
         raise ValueError("the destination is an empty string; name a folder or a URL")
+    location = checked_location(location)
     if is_url(location):
         from streamrec.storage._destination_bucket import Bucket
 

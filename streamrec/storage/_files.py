@@ -14,8 +14,8 @@ from streamrec.storage._retry import FileChanged
 
 _T = TypeVar("_T")
 
-_WITNESS_BYTES = 512
-_COARSEST_MTIME_SECONDS = 2
+WITNESS_BYTES = 512
+COARSEST_MTIME_SECONDS = 2
 
 
 class Identity:
@@ -31,7 +31,7 @@ class Identity:
 
     def note(self, offset: int, view: Buffer, count: int) -> None:
         if count:
-            start = max(0, count - _WITNESS_BYTES)
+            start = max(0, count - WITNESS_BYTES)
             data = memoryview(view).cast("B")
             first = self._witnesses[0] if self._witnesses else (offset, bytes(data[: count - start]))
             self._witnesses = [first, (offset + start, bytes(data[start:count]))]
@@ -41,7 +41,7 @@ class Identity:
         if stat.S_ISDIR(new.st_mode):
             raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
         if old and self._witnesses:
-            rewritten = new.st_size == old.st_size and new.st_mtime - old.st_mtime > _COARSEST_MTIME_SECONDS
+            rewritten = new.st_size == old.st_size and new.st_mtime - old.st_mtime > COARSEST_MTIME_SECONDS
             if (
                 rewritten
                 or new.st_size < old.st_size

@@ -25,10 +25,10 @@ def object_entry(url: str, name: str, meta: ObjectMeta, path: str | None = None)
 
 def head(url: str, name: str) -> Entry | None:
     """The object at `url`, if there is one."""
-    store, key = store_for(url)
     try:
         if is_http(url):
             return _web.look(url, name)
+        store, key = store_for(url)
         if not key or url.endswith("/"):
             return None
         with translated_errors(url):

@@ -168,9 +168,8 @@ class PathSource:
 
 
 _PART_NAMES = [
-    f"part-{'0' * digits}.{ending}"
-    for digits in (5, 6, 8, 10, 12)
-    for ending in ("safetensors", "parquet", "tfrecord", "tfrecord.gz", "tfrecord.zst")
+    f"part-0000000000-00000000.{ending}"
+    for ending in ("safetensors", "parquet", "tfrecord", "tfrecord.gz", "tfrecord.zz", "tfrecord.zst")
 ]
 
 

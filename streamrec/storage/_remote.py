@@ -16,7 +16,7 @@ from streamrec import _kernel
 from streamrec.storage import _objects
 from streamrec.storage._blocking import RandomFile
 from streamrec.storage._buffered import Buffer, ReadAhead, Window
-from streamrec.storage._cloud import store_for, translated_errors
+from streamrec.storage._cloud import release, store_for, translated_errors
 from streamrec.storage._entry import Entry
 from streamrec.storage._retry import Calls, FileChanged, Policy, retrying
 from streamrec.storage._urls import display, is_http
@@ -93,6 +93,7 @@ class _Object:
 
     def close(self) -> None:
         self._closed = True
+        release(self._url)
         if self._whole:
             self._whole.close()
 
@@ -154,6 +155,12 @@ class RemoteInput(ReadAhead):
         self._policy = policy
         self._first = buffer_size
 
+    @property
+    def _read_ahead(self) -> int:
+        """A quarter is left for the client, whose connections have buffers of their own."""
+        bound = super()._read_ahead
+        return bound - bound // 4
+
     async def _get(self, offset: int, size: int) -> Buffer:
         path = self._object.path
         calls = Calls(path, self._policy.timeout, part=offset)
@@ -167,6 +174,7 @@ class RemoteInput(ReadAhead):
                 largest = min(MAX_RANGE, max(self._first, self._read_ahead // MAX_REQUESTS))
                 size = min(self._first << 2 * straight, largest)
                 size = min(size, self._read_ahead // 2) if requests else await self._room(size)
+                size = 1 << size.bit_length() - 1  # With few sizes, each buffer is soon used again.
                 wanted = self._wanted()
                 if requests and not requests[0].offset <= wanted < requests[-1].offset + requests[-1].size:
                     _abandon(requests)

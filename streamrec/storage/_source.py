@@ -9,7 +9,6 @@ import os
 import time
 from collections.abc import AsyncIterable, Iterable, Iterator
 from typing import TypeVar
-from urllib.parse import unquote, urlsplit
 
 from streamrec.storage._entry import Entry
 from streamrec.storage._overlap import overlapped
@@ -17,7 +16,7 @@ from streamrec.storage._paths import PathSource, Tree
 from streamrec.storage._retry import Calls, Policy, retrying, retrying_blocking
 from streamrec.storage._select import as_patterns
 from streamrec.storage._streams import FileObject, Pipe
-from streamrec.storage._urls import check_scheme
+from streamrec.storage._urls import checked_location
 
 _T = TypeVar("_T")
 
@@ -49,7 +48,7 @@ class Source:
         if isinstance(item, str) and item == "-":
             return Entry("<stdin>", "<stdin>", replayable=False, handle=Pipe(None))
         if isinstance(item, str | os.PathLike):
-            return PathSource(_path_text(os.fsdecode(item)), *self._filters)
+            return PathSource(checked_location(item), *self._filters)
         if isinstance(item, bytes | bytearray | memoryview):
             data = item if isinstance(item, bytes) else bytes(item)
             return Entry("<bytes>", "<bytes>", len(data), str(len(data)), handle=data)
@@ -78,16 +77,22 @@ class Source:
 
     def would_list(self, destination: str | os.PathLike[str]) -> bool:
         """Whether parts written to `destination` would be read as input. Blocking."""
-        return any(part.would_list(_path_text(os.fspath(destination))) for part in self.paths)
+        return any(part.would_list(checked_location(destination)) for part in self.paths)
 
     def _entries(self, missing_ok: bool) -> Iterator[Entry | None]:
         if not self._parts and not missing_ok:
             raise FileNotFoundError(errno.ENOENT, "the list of sources is empty")
         seen: dict[str, int] = {}
+        pipes = set()
         for part, found in zip(self._parts, overlapped(_resolve, self._parts), strict=True):
             entries: Iterable[Entry | None]
             if isinstance(found, Entry):
                 entries = [found]
+                if not found.replayable:
+                    pipe = found.handle if isinstance(found.handle, Pipe) else id(found.handle)
+                    if pipe in pipes:
+                        raise ValueError(f"{found.path} is given twice, and can be read only once")
+                    pipes.add(pipe)
             else:
                 assert isinstance(part, PathSource)
                 entries = part.entries(found, missing_ok=missing_ok)
@@ -105,15 +110,6 @@ def _flatten(source: object) -> Iterator[object]:
             yield from _flatten(item)
     else:
         yield source
-
-
-def _path_text(text: str) -> str:
-    if not text or "\0" in text:
-        raise ValueError(f"{text!r} is not a path")
-    if text.startswith("file://"):
-        return unquote(urlsplit(text).path)
-    check_scheme(text)
-    return text
 
 
 def _resolve(part: PathSource | FileObject | Entry) -> Entry | Tree:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import base64
 import os
 import re
-from urllib.parse import unquote
+from urllib.parse import unquote, urlsplit
 
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 _SCHEMES = ("s3", "gs", "az", "http", "https")
+_LOGIN = re.compile(r"^(?:[^/]*@|[^/:\[]*:(?![0-9]+/)[^@]*@)")  # A secret key often holds a bare slash.
 
 Location = str | os.PathLike[str]
 
@@ -35,8 +36,7 @@ def display(location: Location) -> str:
     if not is_url(text):
         return text
     scheme, _, rest = split_query(text)[0].partition("://")
-    host, slash, key = rest.partition("/")
-    return f"{scheme}://{host.rpartition('@')[2]}{slash}{key}"
+    return f"{scheme}://{_LOGIN.sub('', rest)}"
 
 
 def split_login(url: str) -> tuple[str, dict[str, str]]:
@@ -69,6 +69,17 @@ def with_suffix(location: Location, suffix: str) -> str:
     """The location of a sidecar: `suffix` goes after the name and before any query."""
     base, query = split_query(os.fspath(location))
     return base + suffix + query
+
+
+def checked_location(location: Location) -> str:
+    """A location as the user gave it, as a path or a URL of a supported kind."""
+    text = os.fsdecode(location)
+    if not text or "\0" in text:
+        raise ValueError(f"{display(text)!r} is not a path")
+    if text.startswith("file://"):
+        return unquote(urlsplit(text).path)
+    check_scheme(text)
+    return text
 
 
 def check_scheme(location: str) -> None:

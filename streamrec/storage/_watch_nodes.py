@@ -13,12 +13,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from streamrec.storage._entry import Entry, local_entry, local_version
+from streamrec.storage._files import COARSEST_MTIME_SECONDS
 from streamrec.storage._overlap import overlapped
 from streamrec.storage._paths import PathSource, Tree, walk_tree
 from streamrec.storage._urls import is_url, join
 from streamrec.storage._walk import Folder, file_status, is_folder
-
-_COARSEST_MTIME_SECONDS = 2
 
 
 class Seen(NamedTuple):
@@ -79,7 +78,7 @@ class FolderNode(Node):
 
     def scan(self) -> Findings:
         mtime_ns = self._mtime_ns()
-        settled = abs(time.time() - mtime_ns / 1e9) > _COARSEST_MTIME_SECONDS
+        settled = abs(time.time() - mtime_ns / 1e9) > COARSEST_MTIME_SECONDS
         folder, missing, known = self._folder, set(self.versions), self.listed.children
         children: dict[object, Node] = {}
         new, size = [], 0

@@ -12,14 +12,15 @@ from contextlib import contextmanager, suppress
 from email.utils import parsedate_to_datetime
 from urllib.parse import quote
 
+from streamrec import _kernel
 from streamrec.storage._cloud import error_for_status
 from streamrec.storage._entry import Entry
+from streamrec.storage._files import WITNESS_BYTES
 from streamrec.storage._retry import FileChanged
 from streamrec.storage._urls import display, split_login
 
 _SOCKET_SECONDS = 120
 _DISCARD_STEP = 1 << 20
-_WITNESS_BYTES = 512
 
 
 @contextmanager
@@ -78,7 +79,7 @@ class WholeBody:
         self._version: tuple[str | None, ...] | None = None
         self._witness = (0, b"")  # The latest bytes given out, for a server that names no version.
 
-    def read(self, offset: int, size: int) -> bytes:
+    def read(self, offset: int, size: int) -> memoryview:
         with self._lock, _translated_errors(self._url):
             # The response is put back only after success, and a `close` from another thread never waits.
             response, self._response = self._response, None
@@ -95,7 +96,8 @@ class WholeBody:
                     response.close()
                 raise
             if data:
-                self._witness = self._position - len(data[-_WITNESS_BYTES:]), data[-_WITNESS_BYTES:]
+                latest = bytes(data[-WITNESS_BYTES:])
+                self._witness = self._position - len(latest), latest
             self._response = response
             return data
 
@@ -114,8 +116,9 @@ class WholeBody:
         while self._position < offset and self._take(response, min(offset - self._position, _DISCARD_STEP)):
             pass
 
-    def _take(self, response: http.client.HTTPResponse, size: int) -> bytes:
-        data = response.read(size)
+    def _take(self, response: http.client.HTTPResponse, size: int) -> memoryview:
+        buffer = _kernel.allocate(size).data
+        data = buffer[: response.readinto(buffer)]
         if len(data) < size and response.length:  # http.client takes this for a clean end.
             raise ConnectionError("the connection closed early")
         self._position += len(data)

@@ -77,9 +77,9 @@ async def test_a_mount_gets_forward_reads_that_grow_within_the_bound(path, mount
 
 
 async def test_reads_on_a_thin_link_do_not_outgrow_the_deadline(path, mount):
-    mount.fault = lambda name, offset: time.sleep(mount.reads[-1][2] / 50_000)
-    async with opened(path, Policy(timeout=1, retries=0), read_ahead=1 << 20) as file:
-        assert await read(file, 25_000) == DATA[:25_000]
+    mount.fault = lambda name, offset: time.sleep(mount.reads[-1][2] / 15_000)
+    async with opened(path, Policy(timeout=4, retries=0), read_ahead=1 << 20) as file:
+        assert await read(file, 12_000) == DATA[:12_000]
     assert {size for *_, size in mount.reads} == {4096}
 
 

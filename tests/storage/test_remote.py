@@ -2,9 +2,10 @@ import base64
 import errno
 import gzip
 import random
+import socket
 import subprocess
 import sys
-import time
+import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,7 +13,7 @@ import anyio
 import pytest
 
 import streamrec as sr
-from streamrec.storage import _blocking
+from streamrec.storage import _blocking, _cloud
 from streamrec.storage._retry import FileChanged, Policy
 from streamrec.storage._source import Source
 from tests.support.frames import frames
@@ -164,20 +165,48 @@ async def test_a_web_file_that_is_replaced_is_never_mixed(web, ranges):
 
 
 async def test_ranges_are_fetched_side_by_side_within_the_bound(web):
-    running, most = set(), []
+    held, three_at_once = [], threading.Event()
 
-    def watch(request):
-        running.add(request)
-        time.sleep(0.03)
-        most.append(len(running))
-        running.discard(request)
+    def hold(request):
+        if not request.headers["Range"].startswith("bytes=0-"):  # The first range goes alone.
+            held.append(request)
+            if len(held) >= 3:
+                three_at_once.set()
+            three_at_once.wait(60)
 
-    web.files["/a"], web.status = DATA, watch
-    async with opened(f"{web.url}/a") as file:
-        await read(file, 100_000)
+    web.files["/a"], web.status = DATA, hold
+    async with opened(f"{web.url}/a", Policy(timeout=1000)) as file:
+        with anyio.fail_after(50):
+            await read(file, 10_000)
+        await read(file, 90_000)
         await anyio.sleep(0.2)
         assert max(int(headers["Range"].rpartition("-")[2]) for _, headers in web.requests) < 100_000 + 65536
-    assert max(most) > 2
+
+
+def test_a_web_file_keeps_no_client_once_it_is_read(web):
+    web.files = {f"/{number}": DATA for number in range(3)}
+    assert payloads([web.url + name for name in web.files], buffer_size=20_000) == PAYLOADS * 3
+    assert not [root for root, _ in _cloud._clients._stores if root.startswith(web.url + "/")]
+
+
+def test_an_outage_reads_the_same_each_time_so_that_it_is_logged_once(web, monkeypatch):
+    set_cloud_variables(monkeypatch, s3_variables(web.url))
+    web.status = lambda request: request.connection.shutdown(socket.SHUT_RDWR)
+    messages = set()
+    for _ in range(2):
+        with pytest.raises(OSError, match="Error performing") as raised:
+            payloads("s3://bucket/a", io_retries=0)
+        messages.add(str(raised.value))
+    assert len(messages) == 1
+
+
+@pytest.mark.parametrize("secret", ["hunter2", "hunter2/hunter2"])
+def test_keys_in_a_bucket_url_are_refused_and_not_shown(web, monkeypatch, secret):
+    set_cloud_variables(monkeypatch, s3_variables(web.url))
+    url = f"s3://KEY:{secret}@bucket/a@2"
+    for use in (payloads, sr.sinks.stored_cursor):
+        with pytest.raises(ValueError, match=r"^s3://bucket/a@2: give a bucket's name alone"):
+            use(url)
 
 
 @pytest.mark.parametrize(("status", "number", "retries"), [(403, errno.EACCES, 0), (503, errno.EIO, 2)])

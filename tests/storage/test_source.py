@@ -153,8 +153,21 @@ def test_would_list(tmp_path):
     assert all(folder.would_list(tmp_path / name) for name in ("in", "in/out", "in/x/../y", "elsewhere/out"))
     assert not any(folder.would_list(tmp_path / name) for name in ("in2", "in/_out", "."))
     assert Source(tmp_path / "in/*.tfrecord").would_list(tmp_path / "in")
+    assert Source(tmp_path / "in/part-*-*").would_list(tmp_path / "in")
+    assert Source(tmp_path / "in", include="*.zz").would_list(tmp_path / "in/out")
     assert not Source(tmp_path / "in/*.tfrecord").would_list(tmp_path / "in/out")
     assert not Source(tmp_path / "in", exclude="out").would_list(tmp_path / "in/out")
+
+
+def test_what_can_be_read_only_once_cannot_be_given_twice(tmp_path):
+    async def chunks():
+        yield b""
+
+    os.mkfifo(tmp_path / "fifo")
+    for pipe in ("-", tmp_path / "fifo", chunks()):
+        with pytest.raises(ValueError, match="is given twice"):
+            names_of([pipe, b"", pipe])
+    assert names_of([chunks(), chunks()]) == ["<stream>", "<stream>//2"]
 
 
 def test_blocking_access(tmp_path, mount):
