@@ -7,8 +7,6 @@ import os
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, Unpack
 
-from streamrec._errors import SinkError
-from streamrec._threads import io_pool
 from streamrec.pipeline._cursor import Cursor
 from streamrec.pipeline._feed import BatchSource, RecordSource
 from streamrec.pipeline._ingest_job import Job, StopEvent
@@ -83,11 +81,6 @@ async def ingest(
         source = RecordSource(source, decoder, options)
     elif decoder is not None:
         raise TypeError("this source gives batches, so it takes no decoder")
-    if folder is not None and await io_pool.run(source.would_list, folder):
-        raise SinkError(
-            "the source would list the files written here, and read them back; write somewhere else",
-            path=folder,
-        )
 
     async def first_cursor() -> Cursor | None:
         if origin is None or isinstance(origin, Cursor):
@@ -98,6 +91,7 @@ async def ingest(
         source=source,
         sink=sink,
         name=name,
+        folder=folder,
         options=options,
         stats=Stats() if checked.stats is None else checked.stats,
         first_cursor=first_cursor,

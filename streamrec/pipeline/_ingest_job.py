@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 import anyio
 
 from streamrec._errors import SinkError, printable
+from streamrec._threads import io_pool
 from streamrec.pipeline._cursor import Cursor
 from streamrec.pipeline._sink import BatchRefused, Sink, SinkContext
 from streamrec.storage._retry import backoff
@@ -58,6 +59,7 @@ class Job:
     source: BatchSource
     sink: Sink
     name: str
+    folder: str | None  # The destination or state folder.
     options: BatchOptions
     stats: Stats
     first_cursor: Callable[[], Awaitable[Cursor | None]]
@@ -115,6 +117,8 @@ class Job:
     async def _attempt(self, attempt: int) -> None:
         context = SinkContext(self.source.describe(), attempt)
         with self._until_stop() as opening:
+            if self.folder is not None and not self._has_read:
+                await self._refuse_own_output(self.folder)
             stored = await self._call("open", self.sink.open, context)
         if opening.cancelled_caught:
             return
@@ -134,6 +138,15 @@ class Job:
         if failure is not None:
             raise failure
 
+    async def _refuse_own_output(self, folder: str) -> None:
+        try:
+            is_listed = await io_pool.run(self.source.would_list, folder)
+        except OSError as error:  # An outage at the start is waited out like any other.
+            raise _SinkFailed(error) from None
+        if is_listed:
+            reason = "the source would list the files written here, and read them back; write somewhere else"
+            raise SinkError(reason, path=folder)
+
     def _reopened(self, stored: object) -> None:
         if not isinstance(stored, Cursor | None):
             raise TypeError(f"a sink's open returns a Cursor or None, not {type(stored).__name__}")
@@ -142,7 +155,8 @@ class Job:
                 self._count_commit()
             self._committed = stored
         self._uncommitted = _Uncommitted()
-        self.stats.storage_errors.pop(self.name, None)
+        if not self._has_read:  # Otherwise only a commit shows that it works: a full disk opens well.
+            self.stats.storage_errors.pop(self.name, None)
 
     async def _pump(self, batches: AsyncIterator[Batch], resume: Cursor | None) -> None:
         while not self._stopped():
@@ -190,6 +204,7 @@ class Job:
         self.stats.commits += 1
         self.stats.rows_written += self._uncommitted.rows
         self.stats.last_commit_time = time.time()
+        self.stats.storage_errors.pop(self.name, None)
         self._failures = 0
         self._batches_per_commit *= 2
 
@@ -205,7 +220,7 @@ class Job:
             raise SinkError(reason, path=self.name) from error
         if self._failures:
             # A sink that fails more often than it commits would never get ahead. Start small, and double.
-            self._batches_per_commit = 1
+            self._batches_per_commit = 1.0
         pause = backoff(self._failures)
         self._failures += 1
         self._needs_abort = True

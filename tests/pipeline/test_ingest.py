@@ -9,6 +9,7 @@ import pytest
 
 import streamrec as sr
 from streamrec.pipeline import _ingest_job
+from streamrec.storage._source import Source
 from tests.support.frames import flip
 from tests.support.sinks import FEATURES, append, until
 
@@ -146,6 +147,31 @@ async def test_retries_back_off_and_run_out(source, pauses):
     with pytest.raises(ConnectionResetError):
         await ingest(source, sink, sink_retries=3)
     assert sink.calls == ["open", "write", "abort"] * 4 + ["close"] and pauses == [0, 1, 2]
+
+
+async def test_a_failure_stays_reported_until_the_sink_has_committed(source):
+    class Watched(Recorder):
+        async def write(self, batch):
+            reported.append(dict(stats.storage_errors))
+            await super().write(batch)
+
+    stats, reported = sr.Stats(), []
+    sink = Watched({("open", 1): sr.RetryableError("down"), ("write", 1): sr.RetryableError("full")})
+    await ingest(source, sink, stats=stats, commit_interval=0)
+    assert reported == [{}, {"Watched": "full"}, {}, {}]
+
+
+async def test_an_outage_at_the_start_is_waited_out(source, tmp_path, monkeypatch):
+    failures = [OSError(errno.ENOTCONN, "not connected")]
+
+    def would_list(self, folder):
+        if failures:
+            raise failures.pop()
+        return False
+
+    monkeypatch.setattr(Source, "would_list", would_list)
+    stats = await ingest(source, Recorder(), state=tmp_path / "state")
+    assert (stats.sink_retries, stats.rows_written) == (1, 30)
 
 
 async def test_a_timeout_names_the_call(source):
