@@ -9,7 +9,7 @@ groups:
         annotations:
           summary: "streamrec on {{ $labels.instance }} does not answer."
       - alert: StreamrecPipelineFailed
-        expr: streamrec_pipeline_up == 0
+        expr: streamrec_pipeline_up == 0 or increase(streamrec_pipeline_failures_total[1h]) > 5
         for: 5m
         labels: {severity: page}
         annotations:

@@ -20,10 +20,12 @@ def status(
 ) -> None:
     """Show each file's progress as of the last commit. Safe while a job writes to DEST."""
     from streamrec.storage._blocking import display, exists, join
+    from streamrec.storage._destination import LOG_FOLDER
+    from streamrec.storage._urls import checked_location
 
     cursor = streamrec.sinks.stored_cursor(dest)
-    if cursor is None and not exists(join(dest, "_streamrec")):
-        fail(f"{display(dest)}: no job has written here: it has no _streamrec folder")
+    if cursor is None and not exists(join(checked_location(dest), LOG_FOLDER)):
+        fail(f"{display(dest)}: no job has written here: it has no {LOG_FOLDER} folder")
     files = sorted(cursor.files.items()) if cursor else []
     states = Counter(line.state for _, line in files)
     records = cursor.records if cursor else 0

@@ -116,5 +116,5 @@ def _exit_now() -> None:
     message = "the shutdown timeout has run out; the next start goes on from the last commit"
     farewell = threading.Thread(target=_log.warning, args=(message,), daemon=True)
     farewell.start()
-    farewell.join(0.2)
+    farewell.join(0.5)
     os._exit(0)

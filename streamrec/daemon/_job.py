@@ -18,10 +18,11 @@ from streamrec.daemon._table import Table, import_named
 from streamrec.decode._choose import make_decoder
 from streamrec.decode._schema import decoder_from_json
 from streamrec.pipeline._options import BatchOptions, Options, _seconds
+from streamrec.pipeline._sink import is_async
 from streamrec.storage._cloud import store_for
 from streamrec.storage._select import has_magic
 from streamrec.storage._source import Source
-from streamrec.storage._urls import is_url
+from streamrec.storage._urls import checked_location, is_url
 
 _SINKS = {"safetensors": "Safetensors", "parquet": "Parquet", "tfrecord": "TFRecord"}
 _READER_KEYS: dict[str, tuple[type, ...]] = {
@@ -109,12 +110,10 @@ def _size(value: int | str) -> int:
 
 
 def _location(folder: str, text: str) -> str:
-    if not text or "\0" in text:
-        raise ValueError(f"{text!r} is not a path")
+    text = checked_location(text)
     if not is_url(text):
         return os.path.join(folder, os.path.expanduser(text))
-    if not text.startswith("file://"):
-        store_for(text)  # Finds a missing extra or setting, and sends no request.
+    store_for(text)  # Finds a missing extra or setting, and sends no request.
     return text
 
 
@@ -148,7 +147,9 @@ def _built_in_sink(table: Table, destination: str | None, locate: Callable[[str]
 def _own_sink(table: Table) -> Callable[[], Any]:
     named = table.take("sink", str, convert=import_named)
     options = table.take("sink_options", dict) or {}
-    is_ready = isinstance(named, sr.Sink) or _is_async(named)
+    is_ready = isinstance(named, sr.Sink) or (
+        callable(named) and any(map(is_async, (named, type(named).__call__)))
+    )
     if named is None:
         return lambda: None
     if is_ready and options:
@@ -167,10 +168,6 @@ def _own_sink(table: Table) -> Callable[[], Any]:
             "state", "is missing: this sink stores no cursor, so each start would repeat everything"
         )
     return lambda: named if is_ready else named(**options)
-
-
-def _is_async(named: Any) -> bool:
-    return callable(named) and any(map(inspect.iscoroutinefunction, (named, type(named).__call__)))
 
 
 def _decoder(table: Table, folder: str) -> Any:

@@ -5,12 +5,15 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
+from functools import partial
 
 import anyio
 
 import streamrec as sr
 from streamrec.daemon._job import Job
 from streamrec.daemon._logs import current_pipeline
+from streamrec.storage._destination import open_destination
+from streamrec.storage._retry import Calls, Policy
 
 _log = logging.getLogger("streamrec")
 
@@ -81,6 +84,10 @@ class Pipeline:
         for gauge in (self.stats.storage_errors, self.stats.unfinished):
             gauge.clear()
         _log.info("starting")
+        if job.output and self.stats.last_poll_time is not None:
+            # An earlier run opened it. A new job would take an empty mount point for a new destination.
+            output = open_destination(job.output)
+            await Calls(output.path, Policy().timeout).run(partial(output.prepare, create=False))
         await sr.ingest(
             job.source,
             job.make_sink(),
@@ -88,7 +95,7 @@ class Pipeline:
             follow=True,
             stop=stop,
             stats=self.stats,
-            sink_retries=None,  # Only a job that keeps running can tell a vanished mount from a new folder.
+            sink_retries=None,
             **job.options,
         )
 

@@ -39,6 +39,13 @@ def test_values_reach_ingest_and_paths_start_at_the_file(check, tmp_path):
     }  # fmt: skip
 
 
+def test_a_decorated_async_function_is_a_sink(check, tmp_path):
+    code = "import asyncio, functools\nsink = functools.wraps(asyncio.sleep)(lambda batch: asyncio.sleep(0))"
+    (tmp_path / "decorated_sink.py").write_text(code)
+    result = check(PIPELINE + 'sink = "decorated_sink:sink"\nstate = "state"')
+    assert result.exit_code == 0, result.stderr
+
+
 def test_every_problem_is_listed_at_once(check):
     result = check("colour = 1\n[server]\nlisten = 80\n" + GOOD + "comit_interval = 1\n")
     assert result.exit_code == 2
@@ -65,6 +72,7 @@ def test_every_problem_is_listed_at_once(check):
         ('[server]\nlisten = "host:99999"\n' + GOOD, "must be HOST:PORT"),
         ("[server]\nshutdown_timeout = nan\n" + GOOD, "from 1 to 3600"),
         (PIPELINE, 'give to = "DEST"'),
+        (PIPELINE + 'to = "ftp://host/a"', "a.to: ftp:// is not supported"),
         (PIPELINE + 'to = "in/out"', "its source would list its output"),
         (GOOD + GOOD.replace(".a", ".b").replace("out", "./out/"), "the pipeline a also writes to"),
         (GOOD + 'format = "csv"', "must be one of safetensors, parquet, tfrecord"),

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import re
 import signal
@@ -10,8 +11,11 @@ from typer.testing import CliRunner
 
 import streamrec as sr
 from streamrec.cli._main import app
+from streamrec.daemon._config import load_config
+from streamrec.daemon._pipeline import Pipeline
 from tests.support.daemon import served
 from tests.support.frames import flip, frames
+from tests.support.sinks import until
 from tests.support.storage import write_files
 
 USER_CODE = """
@@ -36,6 +40,7 @@ async def blocks(batch):
     print("stuck", file=sys.stderr, flush=True)
     time.sleep(1000)
 """
+PATIENT = "[server]\nshutdown_timeout = 120"  # So that a loaded machine does not cut the last commit off.
 
 
 def copying(source="in", to="out", commit_interval=0.1):
@@ -66,6 +71,13 @@ def config(tmp_path):
     return tmp_path / "config.toml"
 
 
+@pytest.fixture
+def loaded(config, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    config.write_text(copying())
+    return load_config(config)
+
+
 def output(dest):
     with sr.read_records(sr.sinks.committed_parts(dest)) as records:
         return sorted(record.data for record in records)
@@ -75,8 +87,12 @@ def status(*arguments):
     return CliRunner().invoke(app, ["status", *map(str, arguments)])
 
 
+def states(dest):
+    return json.loads(status(dest, "--json").stdout)["states"]
+
+
 def test_signals_commit_and_restarts_repeat_nothing(config, tmp_path):
-    with served(config, copying(commit_interval=3600)) as daemon:
+    with served(config, PATIENT + copying(commit_interval=3600)) as daemon:
         daemon.until_metric("copy", "records_total", 2)
         assert (daemon.get("/readyz"), daemon.get("/healthz")) == ((200, "copy: ok\n"), (200, "ok\n"))
         daemon.until(lambda: " info [copy] ready\n" in daemon.log)
@@ -100,11 +116,13 @@ def test_a_damaged_file_is_quarantined_while_the_rest_flows(config, tmp_path):
     with served(config, copying() + "tail_timeout = 0.1") as daemon:
         daemon.until_metric("copy", "quarantined_files", 1)
         daemon.until_metric("copy", "unfinished_files", 1)
+        daemon.until_metric("copy", "rows_committed_total", 4)
         write_files(tmp_path, ["in/z"], frames([b"6"]))
         daemon.until_metric("copy", "rows_committed_total", 5)
         metrics = daemon.metrics("copy")
         assert (metrics["skips_total"], metrics["pipeline_up"], daemon.get("/readyz")[0]) == (1, 1, 200)
         assert metrics["commit_seconds_count"] >= 2 and metrics["commit_seconds_sum"] > 0
+        daemon.until(lambda: states(tmp_path / "out") == {"done": 2, "quarantined": 1, "unfinished": 1})
         running = json.loads(status(tmp_path / "out", "--json").stdout)
         daemon.stop()
     assert any(" warning [copy] " in line and "bad\\x1b" in line for line in daemon.log.splitlines())
@@ -153,6 +171,26 @@ def test_a_pipeline_fails_and_recovers_alone(config, tmp_path):
     assert {entry["pipeline"] for entry in errors} == {"own"} and "user_code.py" in errors[0]["traceback"]
 
 
+@pytest.mark.anyio
+async def test_a_restarted_pipeline_does_not_take_a_lost_mount_for_a_new_destination(loaded, tmp_path):
+    async def run_until(condition):
+        stop = asyncio.Event()
+        task = asyncio.create_task(pipeline.run(stop))
+        await until(task, condition)
+        stop.set()
+        await task
+
+    pipeline = Pipeline(*loaded.jobs)
+    await run_until(lambda: pipeline.stats.rows_written == 2)
+    (tmp_path / "out").rename(tmp_path / "away")
+    await run_until(lambda: pipeline.failures or (tmp_path / "out").exists())
+    assert "is it still mounted?" in pipeline.problem and not (tmp_path / "out").exists()
+    (tmp_path / "away").rename(tmp_path / "out")
+    write_files(tmp_path, ["in/b"], frames([b"3"]))
+    await run_until(lambda: pipeline.stats.rows_written == 3)
+    assert output(tmp_path / "out") == [b"1", b"2", b"3"]
+
+
 @pytest.mark.parametrize("sink", ["waits", "blocks"])
 def test_a_stuck_sink_does_not_hold_up_shutdown_and_commits_nothing(config, tmp_path, sink):
     with served(config, "[server]\nshutdown_timeout = 1" + own(sink)) as daemon:
@@ -166,7 +204,7 @@ def test_a_stuck_sink_does_not_hold_up_shutdown_and_commits_nothing(config, tmp_
 
 def test_bucket_to_bucket_through_an_outage(config, s3, s3_url):
     s3.put(f"{s3_url}/in/a", frames([b"1", b"2"]))
-    with served(config, copying(f"{s3_url}/in", f"{s3_url}/out")) as daemon:
+    with served(config, PATIENT + copying(f"{s3_url}/in", f"{s3_url}/out")) as daemon:
         daemon.until_metric("copy", "rows_committed_total", 2)
         s3.kill()
         daemon.until(lambda: daemon.get("/readyz")[0] == 503)
@@ -174,9 +212,9 @@ def test_bucket_to_bucket_through_an_outage(config, s3, s3_url):
         s3.start()
         s3.put(f"{s3_url}/in/b", frames([b"3"]))
         daemon.until_metric("copy", "rows_committed_total", 3)
+        daemon.until(lambda: states(f"{s3_url}/out") == {"done": 2})
         daemon.stop()
     assert output(f"{s3_url}/out") == [b"1", b"2", b"3"]
-    assert json.loads(status(f"{s3_url}/out", "--json").stdout)["states"] == {"done": 2}
     assert s3.env["AWS_SECRET_ACCESS_KEY"] not in daemon.log
 
 
@@ -189,13 +227,10 @@ def test_a_port_in_use_is_one_line_and_nothing_starts(config, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
-def test_health_fails_only_when_the_loop_is_stuck(config, monkeypatch):
+def test_health_fails_only_when_the_loop_is_stuck(loaded):
     from streamrec.daemon import _daemon
-    from streamrec.daemon._config import load_config
 
-    monkeypatch.setattr(sys, "path", sys.path.copy())
-    config.write_text(copying())
-    daemon = _daemon.Daemon(load_config(config))
+    daemon = _daemon.Daemon(loaded)
     assert (daemon._health().status, daemon._readiness().body) == (200, b"copy: starting\n")
     daemon._heartbeat -= _daemon.STUCK_SECONDS + 1
     assert daemon._health().status == 503
