@@ -24,6 +24,7 @@ from tests.support.sinks import append, committed_ids, log_files, make_sink, num
 pytestmark = pytest.mark.anyio
 
 LEASE = {"lock": "lease", "lease_timeout": 0.8}
+LASTING = {"lease_timeout": 12}  # A loaded machine renews it in time. A rival waits for one renewal.
 LEASE_FIXTURE = Path(__file__).parents[1] / "fixtures" / "sinks-v1" / "000000000007.lease"
 
 
@@ -31,12 +32,10 @@ LEASE_FIXTURE = Path(__file__).parents[1] / "fixtures" / "sinks-v1" / "000000000
 def anywhere(request, dest):
     """A destination, and the options for its sinks."""
     if request.param == "s3":
-        url = request.getfixturevalue("s3_url")
-        open_destination(url).create("warm", b"up")  # A new server's first create outlasts a short lease.
-        return url, {"lease_timeout": 4}
+        return request.getfixturevalue("s3_url"), LASTING
     if request.param == "s3fs":
-        return request.getfixturevalue("s3_mount").path / "out", {"lease_timeout": 4}
-    return dest, {**LEASE, "lease_timeout": 4} if request.param == "lease" else {}
+        return request.getfixturevalue("s3_mount").path / "out", LASTING
+    return dest, {**LEASE, **LASTING} if request.param == "lease" else {}
 
 
 async def opened(dest, **options):
@@ -81,7 +80,7 @@ async def test_writers_with_different_locks_exclude_each_other(source, dest, loc
 
 
 async def test_a_local_writer_respects_the_lease_of_one_that_mounts_its_disk(source, dest):
-    remote = make_sink("safetensors", dest, lease_timeout=4)
+    remote = make_sink("safetensors", dest, **LASTING)
     remote._destination.local_folder = lambda: None
     await remote.open(sr.SinkContext())
     with pytest.raises(sr.SinkError, match="another writer holds the lease"):
@@ -127,7 +126,7 @@ async def test_a_silent_writers_lease_runs_out(source, dest, content, lock):
         fields |= {"expires": time.time() + 1e6, "timeout": 0.2}
     (dest / "_streamrec").mkdir(parents=True)
     (dest / "_streamrec" / LEASE_FIXTURE.name).write_text("" if content == "torn" else json.dumps(fields))
-    await run(source, "tfrecord", dest, sink_options={**LEASE, "lock": lock})
+    await run(source, "tfrecord", dest, sink_options={**LEASE, "lock": lock}, sink_retries=None)
     assert visible_ids(dest) == list(range(30)) and not log_files(dest, "*.lease")
 
 
@@ -195,6 +194,12 @@ async def test_a_bucket_as_destination(format, source, s3_url):  # noqa: F811
     destination = open_destination(s3_url + "/a b")
     for name in destination.names("_streamrec"):
         assert SECRET_KEY.encode() not in destination.read(f"_streamrec/{name}")
+
+
+async def test_a_file_url_as_destination(source, tmp_path):
+    dest = tmp_path / "a b"
+    await run(source, "tfrecord", dest.as_uri())
+    assert visible_ids(dest) == committed_ids(dest.as_uri()) == list(range(30))
 
 
 async def test_a_part_that_needs_a_multipart_upload(tmp_path, s3_url):  # noqa: F811

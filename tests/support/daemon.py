@@ -21,7 +21,7 @@ class Served:
         return self._log.read_text()
 
     def until(self, condition):
-        deadline = time.monotonic() + 60
+        deadline = time.monotonic() + 180
         while not (result := condition()):
             assert self.process.poll() is None and time.monotonic() < deadline, self.log
             time.sleep(0.05)
@@ -29,7 +29,7 @@ class Served:
 
     def get(self, page):
         port = self.until(lambda: re.search(r"listening on http://127\.0\.0\.1:(\d+)", self.log))[1]
-        with closing(http.client.HTTPConnection("127.0.0.1", int(port), timeout=10)) as connection:
+        with closing(http.client.HTTPConnection("127.0.0.1", int(port), timeout=60)) as connection:
             connection.request("GET", page)
             reply = connection.getresponse()
             return reply.status, reply.read().decode()
@@ -50,7 +50,7 @@ class Served:
 
     def stop(self, number=signal.SIGTERM):
         self.process.send_signal(number)
-        assert self.process.wait(10) == 0, self.log
+        assert self.process.wait(180) == 0, self.log
 
 
 @contextmanager

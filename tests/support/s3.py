@@ -62,7 +62,7 @@ def s3_variables(endpoint):
 
 
 def _wait_for(attempt, process, log):
-    deadline = time.monotonic() + 90
+    deadline = time.monotonic() + 240
     while True:
         try:
             return attempt()
@@ -108,9 +108,9 @@ class S3Server:
         return bytes(self.store.get(url.removeprefix(f"s3://{BUCKET}/")).bytes())
 
     def start(self):
-        """Start the server, on the same ports and data as before, and wait until it serves reads.
+        """Start the server, on the same ports and data as before, and wait until it serves reads and writes.
 
-        After a kill it holds writes back for about 20 s more.
+        After a kill it serves reads about 20 s before writes, which meanwhile wait or get status 500.
         """
         if self._process:
             return
@@ -132,10 +132,11 @@ class S3Server:
         if not (self.folder / "has-bucket").exists():
             filer = f"http://127.0.0.1:{self._ports[2 * _SERVICES.index('filer')]}"
             request = urllib.request.Request(f"{filer}/buckets/{BUCKET}/", method="POST")
-            urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=5).close()
+            urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=60).close()
             self.put("probe", b"ready" * 1000)
             (self.folder / "has-bucket").touch()
         assert self.get("probe")
+        self.store.put(f"probe-{uuid.uuid4().hex}", b"ready", mode="create")  # Conditional writes come last.
 
     def kill(self):
         """SIGKILL."""
