@@ -76,7 +76,7 @@ _FLAGS: dict[str, Any] = {
     ),
     "max_errors": _flag(int, "N", "Stop after more than N skips."),
     "include": _flag(list[str], "GLOB", "In folders, read only names that match. May be repeated."),
-    "exclude": _flag(list[str], "GLOB", "In folders, leave out these names instead of the usual ones."),
+    "exclude": _flag(list[str], "GLOB", "In folders, leave out these names as well as the usual ones."),
     "max_record_size": Annotated[int | None, size_option("Refuse larger records. Default: 1GiB.")],
     "max_bytes": Annotated[int | None, size_option("Refuse more input than this, after inflating.")],
     "memory_limit": Annotated[
