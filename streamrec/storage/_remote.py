@@ -157,9 +157,9 @@ class RemoteInput(ReadAhead):
 
     @property
     def _read_ahead(self) -> int:
-        """A quarter is left for the client, whose connections have buffers of their own."""
+        """A third is left for the client, whose connections have buffers of their own."""
         bound = super()._read_ahead
-        return bound - bound // 4
+        return bound - bound // 3
 
     async def _get(self, offset: int, size: int) -> Buffer:
         path = self._object.path
