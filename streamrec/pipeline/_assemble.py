@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,8 +13,8 @@ from streamrec._errors import Error
 from streamrec.decode._batch import Batch
 from streamrec.decode._columns import Bytes, Column, Strings
 from streamrec.decode._decoder import Decoder, Misfit
-from streamrec.pipeline._batcher import Plan
 from streamrec.pipeline._options import Options
+from streamrec.pipeline._plan import Plan
 from streamrec.pipeline._shuffle import derived_seed
 from streamrec.pipeline._steps import Rows, Step
 
@@ -22,9 +22,11 @@ from streamrec.pipeline._steps import Rows, Step
 class Outcome(NamedTuple):
     """Steps, the batch of their rows if they have any, and the error that follows them if there is one."""
 
-    steps: list[Step]
+    steps: Sequence[Step]
     batch: Batch | None
     nbytes: int = 0
+    records: int = 0
+    record_bytes: int = 0
     error: Error | None = None
 
 
@@ -73,8 +75,8 @@ class Assembler:
                     f"a transform returns a mapping of names to columns, not {type(returned).__name__}"
                 )
             batch = Batch(returned, seed=seed)
-        steps: list[Step] = [step.spent() if isinstance(step, Rows) else step for step in plan.steps]
-        return Outcome(steps, batch, batch.nbytes)
+        marks = [step.spent() if isinstance(step, Rows) else step for step in plan.steps]
+        return Outcome(marks, batch, batch.nbytes, plan.rows, sum(mark.nbytes for mark in marks))
 
 
 def _payloads(runs: list[Rows]) -> Bytes:

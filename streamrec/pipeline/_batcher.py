@@ -3,61 +3,29 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 
 from streamrec.pipeline._channel import END, Pause
+from streamrec.pipeline._dispatch import MOST_PLANS, Dispatcher
 from streamrec.pipeline._options import Options
+from streamrec.pipeline._plan import Plan
 from streamrec.pipeline._source_stream import Intake
+from streamrec.pipeline._sprint import Offer
 from streamrec.pipeline._steps import Mark, Rows, Step, stay
 
 _MOST_MARKS = 1 << 16  # Skips that wait for a batch to fill. Past this, it goes out short.
-_MOST_PLANS = 64
-
-
-@dataclass(slots=True)
-class Plan:
-    """The steps of one batch. `start` is the number of records before it."""
-
-    start: int
-    steps: list[Step] = field(default_factory=list)
-    rows: int = 0
-
-    def split(self, rows: int) -> tuple[Plan, Plan]:
-        """The steps before row number `rows`, and the rest."""
-        head, tail = Plan(self.start), Plan(self.start + rows)
-        for step in self.steps:
-            room = rows - head.rows
-            if tail.steps or (isinstance(step, Rows) and not room):
-                tail.add(step)
-            elif isinstance(step, Rows) and room < len(step):
-                head.add(step.cut(0, room))
-                tail.add(step.cut(room, len(step)))
-            else:
-                head.add(step)
-        return head, tail
-
-    def add(self, step: Step) -> None:
-        self.steps.append(step)
-        if isinstance(step, Rows):
-            self.rows += len(step)
 
 
 class Batcher:
-    """Hands `dispatch` the plans of batches, several at a time where they are small.
-
-    `rows_a_job` says how many rows are worth a thread hop.
-    """
+    """Hands the dispatcher the plans of batches, several at a time where they are small."""
 
     def __init__(
         self,
         options: Options,
-        dispatch: Callable[[list[Plan]], Awaitable[None]],
-        rows_a_job: Callable[[], int],
+        dispatcher: Dispatcher,
     ) -> None:
         self._options = options
-        self._dispatch = dispatch
-        self._rows_a_job = rows_a_job
+        self._dispatcher = dispatcher
         self._plan = Plan(options.resume.records if options.resume else 0)
         self._due: float | None = None  # When following: when the plan goes out, full or not.
         self._job: list[Plan] = []
@@ -68,6 +36,9 @@ class Batcher:
             while (step := await intake.get(self._deadline())) is not END:
                 if isinstance(step, Rows):
                     await self._add_rows(step)
+                elif isinstance(step, Offer):
+                    await self._send()
+                    await self._dispatcher.run_sprint(step.sprint, self._fill, lambda: self._plan)
                 elif isinstance(step, Mark):
                     self._add(step)
                 is_idle = isinstance(step, Pause)
@@ -92,7 +63,7 @@ class Batcher:
 
     def _must_close(self, is_idle: bool) -> bool:
         plan = self._plan
-        if len(plan.steps) - plan.rows >= (_MOST_MARKS if plan.rows else 1 if is_idle else _MOST_PLANS):
+        if len(plan.steps) - plan.rows >= (_MOST_MARKS if plan.rows else 1 if is_idle else MOST_PLANS):
             return True
         return self._due is not None and time.monotonic() >= self._due
 
@@ -102,24 +73,33 @@ class Batcher:
         self._plan.add(step)
 
     async def _add_rows(self, rows: Rows) -> None:
+        for plan in self._fill(rows):
+            self._job.append(plan)
+            self._job_rows += plan.rows
+            if self._job_rows >= self._dispatcher.rows_a_job or len(self._job) >= MOST_PLANS:
+                await self._send()
+
+    def _fill(self, rows: Rows) -> Iterator[Plan]:
+        """Add rows, and give each plan that they fill. During a sprint, the workers call this in turn."""
         size, start, total = self._options.batch_size, 0, len(rows)
         while start < total:
             stop = min(total, start + size - self._plan.rows)
             self._add(rows if stop - start == total else rows.cut(start, stop))
             start = stop
             if self._plan.rows == size:
-                self._close_plan()
-                if self._job_rows >= self._rows_a_job() or len(self._job) >= _MOST_PLANS:
-                    await self._send()
+                yield self._take_plan()
+
+    def _take_plan(self) -> Plan:
+        plan = self._plan
+        self._plan, self._due = Plan(plan.start + plan.rows), None
+        return plan
 
     def _close_plan(self) -> None:
-        plan, self._due = self._plan, None
-        if plan.steps:
+        if (plan := self._take_plan()).steps:
             self._job.append(plan)
             self._job_rows += plan.rows
-            self._plan = Plan(plan.start + plan.rows)
 
     async def _send(self) -> None:
         job, self._job, self._job_rows = self._job, [], 0
         if job:
-            await self._dispatch(job)
+            await self._dispatcher.send(job)

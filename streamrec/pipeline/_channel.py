@@ -38,10 +38,8 @@ class Channel:
         self.priority = priority
         self.current = False  # Its steps are next in line.
         self.wanted = False  # And the next stage is waiting for them.
-        self.lead = (
-            sys.maxsize
-        )  # Before its turn, it may read if fewer than this many earlier jobs still run.
-        self.jobs_before = 0
+        self.lead = sys.maxsize  # Before its turn, it reads only while `jobs_before` is below this.
+        self.jobs_before = 0  # Earlier jobs that still run.
         self.closed = False
         self.follower: Channel | None = None
         self._is_next = False  # The one before it has nothing more to start.

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
+from streamrec.pipeline._catch_up import seal
 from streamrec.pipeline._channel import Channel, Pause
 from streamrec.pipeline._cursor import Change, Cursor, LedgerCursor, checked
 from streamrec.pipeline._file_reader import FileReader
@@ -150,13 +151,13 @@ class LedgerReading(Reading):
                 await pump.run(reader)
             finally:
                 self._note_queued(entry, pump.place)
-            size, seal = reader.stored_position, None
+            size, sealed = reader.stored_position, None
             if pump.state == "quarantined":
                 size = entry.size or size
             elif reader.frames.codec not in (PLAIN, None) and entry.replayable:
-                seal = await reader.seal(size)
+                sealed = await seal(reader, size)
         meter.complete()
-        line = FileProgress(pump.place, size, pump.state, entry.version, entry.mtime, seal)
+        line = FileProgress(pump.place, size, pump.state, entry.version, entry.mtime, sealed)
         self._end(entry, line, channel, pump, reader)
 
     def _end(

@@ -10,6 +10,7 @@ import anyio
 
 from streamrec._errors import CursorError
 from streamrec._threads import io_pool
+from streamrec.pipeline._catch_up import catch_up
 from streamrec.pipeline._channel import Channel, Pause, Track
 from streamrec.pipeline._cursor import Cursor, ListingCursor, TrackState, WindowState, checked
 from streamrec.pipeline._file_reader import FileReader
@@ -122,7 +123,7 @@ class Route:
             must_walk = self._to_skip > 0 or pump.place.offset < piece.start
             if must_walk or pump.place.offset:
                 await reader.use_index()
-            if resumed and not await reader.catch_up(resumed):
+            if resumed and not await catch_up(reader, resumed):
                 reason = "the file no longer holds the records that the cursor was taken after"
                 raise CursorError(reason, path=piece.entry.path, offset=resumed.offset)
             if must_walk or not resumed:

@@ -14,6 +14,7 @@ from streamrec._threads import usable_cores
 from streamrec.pipeline._cursor import Cursor
 from streamrec.pipeline._stats import Stats
 from streamrec.records._codecs import normalize_compression
+from streamrec.records._reader import DEFAULT_MAX_RECORD_SIZE
 
 if TYPE_CHECKING:
     from streamrec.decode._batch import Batch
@@ -93,7 +94,7 @@ class Options:
     include: str | Iterable[str] | None = None
     exclude: str | Iterable[str] | None = None
     buffer_size: int = 0
-    max_record_size: int = 1024 * _MIB
+    max_record_size: int = DEFAULT_MAX_RECORD_SIZE
     max_bytes: int | None = None
     memory_limit: int = 256 * _MIB
     max_open_files: int = 16

@@ -8,10 +8,12 @@ from functools import partial
 from streamrec._errors import Error, TruncatedError
 from streamrec.decode._columns import Bytes
 from streamrec.pipeline._channel import Channel
-from streamrec.pipeline._file_reader import FileReader, Gap
+from streamrec.pipeline._file_reader import FileReader
+from streamrec.pipeline._open_file import Gap
 from streamrec.pipeline._place import FileState, Place
 from streamrec.pipeline._reading import Flow
 from streamrec.pipeline._shard import Piece
+from streamrec.pipeline._sprint import Offer
 from streamrec.pipeline._steps import Chunk, File, Mark, stay
 from streamrec.records._bundle import Signal, Skip
 
@@ -45,10 +47,15 @@ class Pump:
 
     async def run(self, reader: FileReader) -> None:
         """Read on to the end of the piece, or of what there is."""
-        end = self._piece.end
+        flow, end = self._flow, self._piece.end
+        may_offer = flow.takes_offers and not flow.to_skip and self._piece.stride == 1
         while self.state == "reading":
             if end is not None and self.place.offset >= end:
                 self.state = "done"
+            elif may_offer and (sprint := reader.sprint) and sprint.has_more:
+                self._channel.put(Offer(sprint))
+                await sprint.ended.wait()
+                self._queued(sprint.place)
             elif isinstance(item := await reader.next(end), Chunk):
                 await self._put(item)
             else:

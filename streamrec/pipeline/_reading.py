@@ -53,6 +53,7 @@ class Flow:
             decoder if decoder and options.on_error != "raise" and not decoder.runs_user_code else None
         )
         self.origin = Place(options.offset, numbered=options.offset == 0)
+        self.takes_offers = False  # The next stage runs sprints itself.
         self.replayable = True
         self.damage_seen: dict[str, tuple[int, float]] = {}  # In followed files: their size then, and when.
         self.files_at_once = options.max_open_files

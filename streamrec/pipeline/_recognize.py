@@ -14,10 +14,12 @@ from typing import NamedTuple, TypeVar
 import anyio
 
 from streamrec._errors import printable
+from streamrec.pipeline._catch_up import catch_up, seal
 from streamrec.pipeline._channel import Channel
 from streamrec.pipeline._cursor import DISPLACED, Change
-from streamrec.pipeline._file_reader import FileReader, Gap, Item
+from streamrec.pipeline._file_reader import FileReader
 from streamrec.pipeline._ledger import Ledger
+from streamrec.pipeline._open_file import Gap, Item
 from streamrec.pipeline._place import FileProgress, Place
 from streamrec.pipeline._reading import Flow, Later
 from streamrec.pipeline._steps import Chunk, File
@@ -126,7 +128,7 @@ class Recognizer:
         grown = last is not None and last.inode == entry.inode and (entry.size or 0) > (last.size or 0)
         trusted = untouched or last == entry or (grown and entry.inode is not None)
         thorough = not place.last_size or place.offset <= (_ALWAYS_THOROUGH if trusted else _THOROUGH)
-        if not thorough and line._seal is not None and await reader.seal(line.size or 0) == line._seal:
+        if not thorough and line._seal is not None and await seal(reader, line.size or 0) == line._seal:
             # Compressed: checking even the last record would inflate everything.
             if untouched and line.state == "done" and self._ledger.lines.get(entry.name) is line:
                 raise Unchanged
@@ -137,7 +139,7 @@ class Recognizer:
         if not thorough:
             first = await reader.peek()
             thorough = not (isinstance(first, Chunk) and first.head == place.head)
-        return await reader.catch_up(place, thorough=thorough)
+        return await catch_up(reader, place, thorough=thorough)
 
     def _displace(self, entry: Entry, line: FileProgress, channel: Channel) -> None:
         if self._ledger.lines.get(entry.name) is not line:
@@ -164,7 +166,7 @@ class Recognizer:
                 continue
             if not await self._has_left(other, line, channel):
                 is_copy = True
-            elif await reader.catch_up(line._place, thorough=not line._place.last_size):
+            elif await catch_up(reader, line._place, thorough=not line._place.last_size):
                 if ledger.lines.get(other) is not line or (other in self.busy and self._flow.options.follow):
                     raise Later
                 self._post(channel, [(other, None), (name, FileProgress(line._place, line.size))])
@@ -182,7 +184,7 @@ class Recognizer:
             return False
         try:
             async with FileReader(self._flow, channel, entry, File(entry.path, bool), digest=True) as reader:
-                return not await reader.catch_up(line._place, thorough=line.offset <= _THOROUGH)
+                return not await catch_up(reader, line._place, thorough=line.offset <= _THOROUGH)
         except FileNotFoundError:
             return True
 

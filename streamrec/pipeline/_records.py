@@ -13,7 +13,8 @@ from streamrec.pipeline._cursor import Cursor
 from streamrec.pipeline._options import Options, ReadOptions
 from streamrec.pipeline._source_stream import Intake, SourceStream
 from streamrec.pipeline._stats import Stats
-from streamrec.pipeline._steps import FRAMING, Chunk, Step
+from streamrec.pipeline._steps import Chunk, Step
+from streamrec.records._header import FRAME_OVERHEAD
 from streamrec.storage._source import Source
 
 # Between results, the event loop has a turn.
@@ -100,9 +101,8 @@ class RecordStream(SourceStream[Record]):
                 self._given = row + 1
                 offset = start + shift
                 index = step.first + row * step.stride if step.numbered else None
-                yield Record(
-                    data[start : start + length].tobytes(), path, offset, offset + length + FRAMING, index
-                )
+                payload = data[start : start + length].tobytes()
+                yield Record(payload, path, offset, offset + length + FRAME_OVERHEAD, index)
             self._count_given()
             self._chunk = None
 

@@ -25,7 +25,8 @@ from streamrec.pipeline._listing import Route, list_pieces, resume_point
 from streamrec.pipeline._options import SHUFFLE_TRACKS, Options
 from streamrec.pipeline._reading import Reading
 from streamrec.pipeline._shard import Piece
-from streamrec.pipeline._steps import FRAMING, Chunk, Mark, Rows, Step, stay
+from streamrec.pipeline._steps import Chunk, Mark, Rows, Step, stay
+from streamrec.records._header import FRAME_OVERHEAD
 
 _LEAST_ROW_BYTES = 64  # Tiny records count as this much, which bounds a window's tables.
 _MOST_SHARED_BUFFERS = 128
@@ -151,7 +152,7 @@ class _Lane:
             if isinstance(step, Pause):
                 break
             if isinstance(step, Chunk):
-                filled = np.cumsum(np.maximum(step.spans[:, 2] + FRAMING, _LEAST_ROW_BYTES))
+                filled = np.cumsum(np.maximum(step.spans[:, 2] + FRAME_OVERHEAD, _LEAST_ROW_BYTES))
                 rows = min(int(np.searchsorted(filled, quota)) + 1, into.room)
                 if not rows:
                     self._rest, into.is_closed = step, True

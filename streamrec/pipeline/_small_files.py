@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from streamrec._errors import Error
 from streamrec.pipeline._channel import Channel
-from streamrec.pipeline._file_reader import frame_reader
+from streamrec.pipeline._open_file import frame_reader
 from streamrec.pipeline._reading import Flow
 from streamrec.pipeline._steps import Chunk, File
 from streamrec.records._bundle import Bundle, Signal

@@ -15,15 +15,16 @@ from streamrec._errors import Error, LimitError
 from streamrec.pipeline._budget import Outbox
 from streamrec.pipeline._channel import END, Pause
 from streamrec.pipeline._cursor import Cursor
-from streamrec.pipeline._file_reader import too_many_bytes
 from streamrec.pipeline._listing import ListingReading
+from streamrec.pipeline._open_file import too_many_bytes
 from streamrec.pipeline._options import Options
 from streamrec.pipeline._reading import Flow, Reading
 from streamrec.pipeline._stats import Stats
-from streamrec.pipeline._steps import FRAMING, Mark, Rows, Step
+from streamrec.pipeline._steps import Mark, Rows, Step
 from streamrec.pipeline._stream import Stream
 from streamrec.pipeline._workers import Workers
 from streamrec.records._bundle import Skip
+from streamrec.records._header import FRAME_OVERHEAD
 from streamrec.storage._source import Source
 
 if TYPE_CHECKING:
@@ -74,7 +75,7 @@ class Intake:
             rows = rows.cut(0, min(len(rows), self._records_left))
             self._records_left -= len(rows)
         if self._bytes_left is not None:
-            sizes = np.cumsum(rows.spans[:, 2] + FRAMING)
+            sizes = np.cumsum(rows.spans[:, 2] + FRAME_OVERHEAD)
             fitting = int(np.searchsorted(sizes, self._bytes_left, side="right"))
             self._bytes_left -= int(sizes[-1])
             if fitting < len(rows):

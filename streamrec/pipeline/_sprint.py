@@ -1,90 +1,134 @@
 """Several workers on one plain file that is in the page cache, where reading is itself the work.
 
 Where a segment's first frame starts is a guess, since a payload can hold what looks like a frame. A segment
-is used only if the one before it ends exactly there, which proves the guess.
+is used only if the one before it ends exactly there, which proves the guess. A sprint knows no errors: at
+anything unusual it ends, and the file's reader goes on from there.
 """
 
 from __future__ import annotations
 
 import asyncio
-from collections import deque
+import contextlib
+import threading
+from collections.abc import Callable, Iterable
 from functools import partial
+from typing import TypeVar
 
 from streamrec import _kernel
-from streamrec.pipeline._channel import Channel
+from streamrec.pipeline._options import Options
 from streamrec.pipeline._place import Place
-from streamrec.pipeline._reading import Flow
+from streamrec.pipeline._reading import Meter
+from streamrec.pipeline._steps import Chunk, Mark, stay
 from streamrec.records._bundle import Bundle, Position
+from streamrec.records._header import FOOTER_SIZE, HEADER_SIZE
 from streamrec.storage._input import Input
+
+_T = TypeVar("_T")
+
+
+def largest_frame(options: Options) -> int:
+    """The part of a buffer that is kept for the frame which runs over its segment's end."""
+    return options.buffer_size // 8
+
+
+def is_overwritten(source: Input, place: Place) -> bool:
+    """An open file that is rewritten in place may well have a frame wherever the old content had one."""
+    footer = bytearray(FOOTER_SIZE)
+    is_read = place.last_size and source.read_cached(place.offset - FOOTER_SIZE, footer) == FOOTER_SIZE
+    return bool(is_read) and int.from_bytes(footer, "little") != place.last_crc
 
 
 class Sprint:
-    """Reads segments of a file in parallel, and gives them in order for as long as they join up."""
+    """The frames that follow a chunk, up to `stop`. `place` is behind the segments that have joined up."""
 
-    def __init__(self, flow: Flow, channel: Channel) -> None:
-        self.is_on = False
-        self._flow = flow
-        self._channel = channel
-        self._size = flow.options.buffer_size
-        self._spare = self._size // 8  # Of each buffer, for the frame that runs over its segment's end.
-        self._running: deque[asyncio.Future[Bundle | None]] = deque()
-        self._not_before = 0
-        self._rest = self._size
+    def __init__(self, options: Options, source: Input, chunk: Chunk, stop: int, meter: Meter | None) -> None:
+        self.place = chunk.end()
+        self.frame_size = chunk.frame_bytes() / len(chunk)  # The mean, lately.
+        self.ended = asyncio.Event()  # No more segments will join.
+        self._options = options
+        self._source = source
+        self._file = chunk.file
+        self._digest = chunk.digests is not None
+        self._meter = meter
+        self._loop = asyncio.get_running_loop()
+        self._stop = stop
+        self._unclaimed = self._unjoined = self.place.offset
+        self._waiting: dict[int, tuple[int, Bundle | None]] = {}  # By start: the end, and the frames.
+        self._lock = threading.Lock()
 
-    def consider(self, file: Input, start: int, stop: int, frame_size: int) -> None:
-        """Start on [start, stop) if that promises to pay, given the size of the latest frame."""
-        if start >= self._not_before and stop - start >= 2 * self._size and frame_size <= self._spare:
-            self.is_on, self._file, self._next, self._stop = True, file, start, stop
+    @property
+    def has_more(self) -> bool:
+        return self._unclaimed < self._stop
 
-    async def next(self, place: Place) -> Bundle | None:
-        """The frames that follow `place`, with `buffer_size` bytes reserved for them; or None at the end."""
-        channel, running = self._channel, self._running
-        if not running and self._next < self._stop:
-            await channel.reserve(self._size)
-            self._launch()
-        while len(running) <= self._flow.options.workers and self._next < self._stop:
-            if not channel.try_reserve(self._size):
-                break
-            self._launch()
-        bundle = await running[0] if running else None
-        if bundle is None or bundle.start.offset != place.offset:
-            # Where sprints keep failing, they are tried ever more rarely.
-            self._not_before, self._rest = place.offset + self._rest, 2 * self._rest
-            self.stop()
-            return None
-        running.popleft()
-        bundle.start = Position(place.offset, place.records, place.numbered)
-        return bundle
+    def abandon(self) -> None:
+        self._stop = 0
 
-    def _launch(self) -> None:
-        read = partial(self._read_segment, self._next)
-        self._running.append(
-            self._flow.workers.run(self._file.use_descriptor, read, priority=self._channel.priority)
-        )
-        self._next += self._size - self._spare
-        if self._next >= self._stop:
-            self._channel.wind_down()
+    def claim(self, rows: int, take: Callable[[Chunk], Iterable[_T]]) -> tuple[Callable[[], list[_T]], int]:
+        """A worker's job that reads the next segment, of about `rows` records, and the segment's size.
 
-    def _read_segment(self, offset: int, fd: int) -> Bundle | None:
-        options, buffer = self._flow.options, _kernel.allocate(self._size)
+        The job gives `take` each segment that can join by then, one thread at a time and in the file's order,
+        and returns what that yields. So the jobs' results are in order too, though some are empty.
+        """
+        if self._meter:
+            self._meter.reached(self.place.offset)
+        largest, start = largest_frame(self._options), self._unclaimed
+        size = max(1, min(int(rows * self.frame_size), self._options.buffer_size - largest))
+        capacity = size + HEADER_SIZE + min(largest, max(size // 4, int(4 * self.frame_size)))
+        self._unclaimed = end = max(start, min(start + size, self._stop))
+        # Far more records than were planned for might decode to more than there is room for.
+        read = partial(self._read, start, end, capacity, 4 * rows)
+        return partial(self._run, start, end, read, take), end - start
+
+    def _run(
+        self,
+        start: int,
+        end: int,
+        read: Callable[[int], Bundle | None],
+        take: Callable[[Chunk], Iterable[_T]],
+    ) -> list[_T]:
+        bundle = None
+        if start < self._stop:
+            with contextlib.suppress(OSError):
+                bundle = self._source.use_descriptor(read)
+        taken: list[_T] = []
+        with self._lock:
+            self._waiting[start] = end, bundle
+            while self._unjoined < self._stop and self._unjoined in self._waiting:
+                self._unjoined, bundle = self._waiting.pop(self._unjoined)
+                if chunk := self._join(bundle):
+                    taken += take(chunk)
+            if self._unjoined >= self._stop:
+                self._waiting.clear()
+                with contextlib.suppress(RuntimeError):  # The loop has closed.
+                    self._loop.call_soon_threadsafe(self.ended.set)
+        return taken
+
+    def _read(self, start: int, end: int, capacity: int, most_rows: int, fd: int) -> Bundle | None:
+        options, buffer = self._options, _kernel.allocate(capacity)
         spans, first, stop = _kernel.scan_cached(
-            fd,
-            offset,
-            self._size - self._spare,
-            buffer,
-            verify=options.verify,
-            max_record_size=options.max_record_size,
+            fd, start, end - start, buffer, verify=options.verify, max_record_size=options.max_record_size
         )
-        return (
-            Bundle(buffer, spans, offset, Position(offset + first), Position(offset + stop))
-            if len(spans)
-            else None
-        )
+        if not 0 < len(spans) <= most_rows:
+            return None
+        return Bundle(buffer, spans, start, Position(start + first), Position(start + stop))
 
-    def stop(self) -> None:
-        self.is_on = False
-        while self._running:
-            job = self._running.pop()
-            if not job.cancel() and not job.cancelled():
-                job.exception()
-            self._channel.unreserve(self._size)
+    def _join(self, bundle: Bundle | None) -> Chunk | None:
+        place = self.place
+        if place.offset >= self._unjoined:  # The segment lies inside a frame.
+            return None
+        if bundle is None or bundle.start.offset != place.offset or is_overwritten(self._source, place):
+            self.abandon()
+            return None
+        bundle.start = Position(place.offset, place.records, place.numbered)
+        chunk = Chunk.of(bundle, self._file, place, digest=self._digest)
+        self.place = chunk.end()
+        self.frame_size = (self.place.offset - place.offset) / len(chunk)
+        return chunk
+
+
+class Offer(Mark):
+    """Stands for a sprint's records, so that the jobs which decode them read them too. The reader waits."""
+
+    def __init__(self, sprint: Sprint) -> None:
+        super().__init__(stay, cost=0)
+        self.sprint = sprint

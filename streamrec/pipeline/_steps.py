@@ -6,7 +6,7 @@ consumer, however far ahead the readers are.
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -17,10 +17,7 @@ from numpy.typing import NDArray
 
 from streamrec.pipeline._place import Place
 from streamrec.records._bundle import Bundle, Skip
-
-HEADER = 12
-FOOTER = 4
-FRAMING = HEADER + FOOTER
+from streamrec.records._header import FOOTER_SIZE, FRAME_OVERHEAD, HEADER_SIZE
 
 _SPAN_BYTES = 24
 _STEP_BYTES = 1024  # Roughly what a step's own objects take, so that empty ones fill a queue too.
@@ -43,7 +40,7 @@ def stay() -> None:
     """The `apply` of a mark that leaves the cursor where it is."""
 
 
-class Rows(ABC):
+class Rows:  # Not an ABC, which makes `isinstance` slow.
     """Good records: payload `spans` into `buffers`. `cost` is the memory that they keep alive."""
 
     __slots__ = ("buffers", "cost", "spans")
@@ -55,7 +52,7 @@ class Rows(ABC):
         return len(self.spans)
 
     def frame_bytes(self) -> int:
-        return int(self.spans[:, 2].sum()) + FRAMING * len(self.spans)
+        return int(self.spans[:, 2].sum()) + FRAME_OVERHEAD * len(self.spans)
 
     def compact(self) -> tuple[tuple[Any, ...], NDArray[np.int64]]:
         """The buffers and spans, without many buffers that no row uses."""
@@ -118,14 +115,14 @@ class Chunk(Rows):
     def of(cls, bundle: Bundle, file: File, before: Place, *, digest: bool) -> Chunk:
         chunk = cls()
         chunk._end = None
-        chunk.buffers, chunk.spans, chunk.shift = (bundle.buffer,), bundle.spans, bundle.base - HEADER
+        chunk.buffers, chunk.spans, chunk.shift = (bundle.buffer,), bundle.spans, bundle.base - HEADER_SIZE
         chunk.file, chunk.first, chunk.numbered = file, bundle.start.records, bundle.start.numbered
         chunk.stride, chunk.gaps, chunk.head, chunk.digests = 1, before.gaps, 0, None
         chunk.cost = bundle.end.offset - bundle.start.offset + _SPAN_BYTES * len(bundle) + _STEP_BYTES
         if digest:
             footers = bundle.spans[:, 1] + bundle.spans[:, 2]
             words = np.ndarray(len(bundle.buffer) - 3, "<u4", bundle.buffer, strides=(1,))
-            terms = _digest_terms(footers + (bundle.base + FOOTER), words[footers])
+            terms = _digest_terms(footers + (bundle.base + FOOTER_SIZE), words[footers])
             chunk.digests = np.cumsum(terms) + np.uint64(before.digest)
             chunk.head = before.head or int(chunk.digests[0])
         return chunk
@@ -147,11 +144,11 @@ class Chunk(Rows):
 
     def place_after(self, row: int) -> Place:
         _, start, length = self.spans[row].tolist()
-        end = start + length + FOOTER
-        crc = int.from_bytes(self.buffers[0][end - FOOTER : end].tobytes(), "little")
+        end = start + length + FOOTER_SIZE
+        crc = int.from_bytes(self.buffers[0][end - FOOTER_SIZE : end].tobytes(), "little")
         digest = 0 if self.digests is None else int(self.digests[row])
         records = self.first + row * self.stride + 1
-        size = length + FRAMING
+        size = length + FRAME_OVERHEAD
         return Place(
             self.shift + start + size, records, self.numbered, size, crc, self.head, digest, self.gaps
         )

@@ -8,7 +8,8 @@ import struct
 from streamrec import _kernel
 
 HEADER_SIZE = 12
-FRAME_OVERHEAD = 16
+FOOTER_SIZE = 4
+FRAME_OVERHEAD = HEADER_SIZE + FOOTER_SIZE
 
 _HEADER = struct.Struct("<QI")
 _MASK_DELTA = 0xA282EAD8

@@ -3,11 +3,14 @@
 import os
 import random
 
+import numpy as np
 import pytest
 
 import streamrec as sr
 from streamrec import _kernel
 from tests.support.frames import flip, frames
+
+NUMBER = {"n": sr.Fixed("int64")}
 
 
 def outcome(source, **options):
@@ -22,10 +25,19 @@ def outcome(source, **options):
     return records, skips
 
 
-@pytest.mark.parametrize("seed", range(30))
-def test_nested_frames_large_records_and_damage(tmp_path, seed):
-    chance = random.Random(seed)
+def batch_outcome(source, decoder=None, **options):
+    seen = []
+    try:
+        with sr.read_batches(source, decoder or sr.Payloads(), provenance=True, **options) as stream:
+            for batch in stream:
+                columns = {name: batch[name].tolist() for name in batch if name != "_path"}
+                seen.append((columns, batch.seed, batch.cursor.records))
+    except sr.Error as error:
+        return seen, (type(error), error.offset, error.index)
+    return seen, (stream.stats.records, stream.stats.bytes)
 
+
+def awkward_file(chance, seed):
     def payload():
         kind = chance.random()
         if kind < seed % 3 * 0.2:
@@ -35,21 +47,107 @@ def test_nested_frames_large_records_and_damage(tmp_path, seed):
     data = frames(payload() for _ in range(600))
     for _ in range(seed % 4):
         data = flip(data, chance.randrange(len(data)))
-    data = data[: len(data) - seed % 5]
+    return data[: len(data) - seed % 5]
+
+
+def tuning(chance):
+    return {"buffer_size": 2048, "memory_limit": chance.choice([1, 1 << 20]), "workers": chance.randint(1, 4)}
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_nested_frames_large_records_and_damage(tmp_path, seed):
+    chance = random.Random(seed)
+    data = awkward_file(chance, seed)
     (tmp_path / "a").write_bytes(data)
     options = {
         "on_error": chance.choice(["raise", "skip"]),
         "max_record_size": chance.choice([199, 3000, 9000]),
     }
-    tuning = {
-        "buffer_size": 2048,
-        "memory_limit": chance.choice([1, 1 << 20]),
-        "workers": chance.randint(1, 4),
+    assert outcome(tmp_path / "a", **options, **tuning(chance)) == outcome(data, **options)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_batches_are_the_same_when_the_decoding_jobs_read(tmp_path, seed):
+    chance = random.Random(seed)
+    contents = [awkward_file(chance, 0), awkward_file(chance, 20), awkward_file(chance, seed)]
+    write_all(tmp_path, contents)
+    options = {
+        "batch_size": chance.choice([1, 7, 100, 1000]),
+        "drop_remainder": chance.random() < 0.3,
+        "skip": chance.choice([0, 0, 650]),
     }
-    assert outcome(tmp_path / "a", **options, **tuning) == outcome(data, **options)
+    assert batch_outcome(tmp_path, **options, **tuning(chance)) == batch_outcome(contents, **options)
 
 
-def test_a_cached_file_is_read_in_segments(tmp_path, monkeypatch):
+def write_all(folder, contents):
+    for number, content in enumerate(contents):
+        (folder / str(number)).write_bytes(content)
+
+
+def numbered(first, count):
+    return frames(sr.encode_examples({"n": np.arange(first, first + count)}))
+
+
+def numbers(source, **options):
+    with sr.read_batches(source, NUMBER, batch_size=150, buffer_size=2048, **options) as stream:
+        return [(batch["n"].tolist(), batch.cursor) for batch in stream]
+
+
+@pytest.mark.parametrize("ordered", [True, False])
+@pytest.mark.parametrize("shards", [1, 2])
+def test_every_cursor_resumes_and_shards_are_whole(tmp_path, ordered, shards):
+    write_all(tmp_path, [numbered(first, 700) for first in (0, 700, 1400)])
+    everything = []
+    for index in range(shards):
+        options = {"ordered": ordered, "shard": (index, shards)}
+        batches = numbers(tmp_path, **options)
+        for done, (_, cursor) in enumerate(batches, 1):
+            rest = [n for values, _ in numbers(tmp_path, resume=cursor, **options) for n in values]
+            assert sorted(rest) == sorted(n for values, _ in batches[done:] for n in values)
+        everything += [n for values, _ in batches for n in values]
+    assert (everything if ordered else sorted(everything)) == list(range(2100))
+
+
+def test_a_record_that_does_not_fit_comes_after_all_before_it(tmp_path):
+    data = numbered(0, 1000) + frames(sr.encode_examples({"n": [b"text"]})) + numbered(0, 1000)
+    write_all(tmp_path, [data])
+    seen, (kind, offset, index) = batch_outcome(tmp_path, NUMBER, batch_size=64, buffer_size=2048)
+    assert [n for columns, _, _ in seen for n in columns["n"]] == list(range(1000))
+    assert (kind, offset, index) == (sr.DecodeError, len(numbered(0, 1000)), 1000)
+
+
+def test_a_file_rewritten_in_mid_read_is_not_mixed(tmp_path):
+    write_all(tmp_path, [numbered(20_000, 5000)])
+    seen = []
+    stream = sr.read_batches(tmp_path, NUMBER, batch_size=50, buffer_size=2048, workers=2)
+    with pytest.raises(OSError, match=r"changed|replaced"), stream:
+        for batch in stream:
+            seen += batch["n"].tolist()
+            if len(seen) == 1000:
+                with (tmp_path / "0").open("r+b") as file:
+                    file.write(numbered(40_000, 5000))
+    assert seen == list(range(20_000, 20_000 + len(seen)))
+
+
+def test_records_that_shrink_do_not_swell_a_job(tmp_path):
+    """A segment that was sized for a few large records must not be decoded whole when it holds thousands."""
+    write_all(tmp_path, [frames([*sr.encode_examples({"pad": [bytes(4000)] * 100}), *[b""] * 10_000])])
+    decoded, taken, most_ahead = [], 0, 0
+
+    class Counting(sr.Payloads):
+        def decode(self, payloads):
+            decoded.append(len(payloads))
+            return {"wide": np.empty((len(payloads), 1000))}
+
+    with sr.read_batches(tmp_path, Counting(), batch_size=10, buffer_size=1 << 16, workers=2) as stream:
+        for batch in stream:
+            taken += batch.num_rows
+            most_ahead = max(most_ahead, 10 * len(decoded) - taken)
+    assert taken == 10_100 and most_ahead < 500
+
+
+@pytest.mark.parametrize("decoding", [False, True])
+def test_a_cached_file_is_read_in_segments(tmp_path, monkeypatch, decoding):
     segments, scan_cached = [], _kernel.scan_cached
 
     def watched(*arguments, **options):
@@ -64,5 +162,8 @@ def test_a_cached_file_is_read_in_segments(tmp_path, monkeypatch):
             expected = 900
         except (AttributeError, OSError):  # This file system cannot tell what is cached.
             expected = 0
-    assert sr.count_records(tmp_path / "a", buffer_size=4096) == 1000
+    if decoding:
+        assert batch_outcome(tmp_path / "a", buffer_size=4096)[1] == (1000, 116_000)
+    else:
+        assert sr.count_records(tmp_path / "a", buffer_size=4096) == 1000
     assert expected <= sum(len(spans) for spans, _, _ in segments) <= expected + 100
