@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
+import contextlib
 import os
 import sys
 import threading
@@ -18,6 +19,7 @@ from streamrec.pipeline._portal import portal
 
 _T = TypeVar("_T")
 _NOTHING: Any = object()
+_SIGNAL_CHECK_SECONDS = 0.5  # A signal that lands on another thread does not end a wait.
 
 
 class Stream(ABC, Generic[_T]):
@@ -159,7 +161,9 @@ class Stream(ABC, Generic[_T]):
             # The fetch is kept across a KeyboardInterrupt, so that the next call goes on with it.
             if self._fetch is None:
                 self._fetch = asyncio.run_coroutine_threadsafe(self._next_result(), self._loop)
-            self._fetch.exception()
+            while not self._fetch.done():
+                with contextlib.suppress(TimeoutError):
+                    self._fetch.exception(_SIGNAL_CHECK_SECONDS)
             fetch, self._fetch = self._fetch, None
             if not self._take(fetch.result()):
                 raise StopIteration
