@@ -7,6 +7,7 @@ What it yields before it fails does not depend on how a file's bytes were chunke
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 import struct
 import zlib
@@ -105,6 +106,12 @@ def _await_feed(raw: Window, count: int) -> Steps[bool]:
     return (yield from raw.hold(1, READ_SIZE))
 
 
+@functools.cache
+def _recycle_outputs() -> None:
+    """glibc maps fresh pages for each large `bytes`, until it has seen a larger block freed."""
+    bytes(4 * _OUTPUT_STEP)
+
+
 def _pump(
     raw: Window, create: Callable[[], _D], failure: type[Exception]
 ) -> Generator[Piece, None, tuple[_D, int]]:
@@ -113,6 +120,7 @@ def _pump(
     A failing call discards its output, good records included. So after a failure the stream is decoded
     again, and the input of that call is fed a byte at a time.
     """
+    _recycle_outputs()
     start = fed_at = raw.offset
     delivered = 0
     suspect: int | None = None
