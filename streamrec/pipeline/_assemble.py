@@ -15,7 +15,7 @@ from streamrec.decode._columns import Bytes, Column, Strings
 from streamrec.decode._decoder import Decoder, Misfit
 from streamrec.pipeline._options import Options
 from streamrec.pipeline._plan import Plan
-from streamrec.pipeline._shuffle import derived_seed
+from streamrec.pipeline._seeds import batch_seed, derived_seed
 from streamrec.pipeline._steps import Rows, Step
 
 
@@ -34,6 +34,7 @@ class Assembler:
     def __init__(self, decoder: Decoder, options: Options) -> None:
         self._decoder = decoder
         self._options = options
+        self._seed = derived_seed(options, "batch", 0)
 
     def run(self, plans: list[Plan]) -> list[Outcome]:
         outcomes: list[Outcome] = []
@@ -66,7 +67,7 @@ class Assembler:
         else:
             columns = decoder.decode(_payloads(runs))
         rows = plan.rows if decoder.one_row_per_record else len(next(iter(columns.values()), ()))
-        seed = derived_seed(options, "batch", plan.start) >> 32  # Some generators take no more than 32 bits.
+        seed = batch_seed(self._seed, plan.start)
         batch = Batch(columns, rows, seed=seed)
         if options.transform:
             returned = options.transform(batch)
@@ -82,15 +83,18 @@ class Assembler:
 def _payloads(runs: list[Rows]) -> Bytes:
     if len(runs) == 1:
         return Bytes._view(*runs[0].compact())
+    parts = [run.compact() for run in runs]
+    spans = np.concatenate([its_spans for _, its_spans in parts])
     buffers: list[Any] = []
-    firsts, tables = [], []
-    for run in runs:
-        its_buffers, its_spans = run.compact()
-        firsts.append(len(buffers))
+    start = 0
+    for its_buffers, its_spans in parts:
+        stop = start + len(its_spans)
+        if len(its_buffers) == 1:
+            spans[start:stop, 0] = len(buffers)
+        else:
+            spans[start:stop, 0] += len(buffers)
         buffers += its_buffers
-        tables.append(its_spans)
-    spans = np.concatenate(tables)
-    spans[:, 0] += np.repeat(firsts, [len(table) for table in tables])
+        start = stop
     return Bytes._view(tuple(buffers), spans)
 
 

@@ -6,7 +6,6 @@ count rows of these permutations, so none of the arithmetic here may change.
 
 from __future__ import annotations
 
-import hashlib
 import sys
 from collections import deque
 from collections.abc import Callable
@@ -22,35 +21,15 @@ from streamrec.pipeline._budget import Budget
 from streamrec.pipeline._channel import END, IDLE, Pause, Track
 from streamrec.pipeline._cursor import Cursor, ListingCursor, TrackState, WindowState
 from streamrec.pipeline._listing import Route, list_pieces, resume_point
-from streamrec.pipeline._options import SHUFFLE_TRACKS, Options
+from streamrec.pipeline._options import SHUFFLE_TRACKS
 from streamrec.pipeline._reading import Reading
+from streamrec.pipeline._seeds import derived_seed, permutation
 from streamrec.pipeline._shard import Piece
 from streamrec.pipeline._steps import Chunk, Mark, Rows, Step, stay
 from streamrec.records._header import FRAME_OVERHEAD
 
 _LEAST_ROW_BYTES = 64  # Tiny records count as this much, which bounds a window's tables.
 _MOST_SHARED_BUFFERS = 128
-
-
-def derived_seed(options: Options, purpose: str, number: int) -> int:
-    """64 bits that depend on the seed, the epoch and the shard."""
-    text = f"{options.seed} {options.epoch} {options.shard[0]} {purpose} {number}"
-    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little")
-
-
-def permutation(count: int, seed: int) -> NDArray[np.int64]:
-    """The order that sorts the outputs of SplitMix64.
-
-    Each has its position put in its low bits: they are then distinct, and sorting values beats `argsort`.
-    """
-    keys = np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(seed)
-    keys = (keys ^ (keys >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    keys = (keys ^ (keys >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    low = np.uint64((1 << count.bit_length()) - 1)
-    keys = (keys ^ (keys >> np.uint64(31))) & ~low | np.arange(count, dtype=np.uint64)
-    keys.sort()
-    order: NDArray[np.int64] = (keys & low).view(np.int64)
-    return order
 
 
 def _deal(pieces: list[Piece], seed: int) -> list[list[Piece]]:

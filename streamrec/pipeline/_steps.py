@@ -6,6 +6,7 @@ consumer, however far ahead the readers are.
 
 from __future__ import annotations
 
+import struct
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from streamrec.pipeline._place import Place
 from streamrec.records._bundle import Bundle, Skip
 from streamrec.records._header import FOOTER_SIZE, FRAME_OVERHEAD, HEADER_SIZE
 
+_FOOTER = struct.Struct("<I")
 _SPAN_BYTES = 24
 _STEP_BYTES = 1024  # Roughly what a step's own objects take, so that empty ones fill a queue too.
 _ODD = np.uint64(0x9E3779B97F4A7C15)
@@ -143,9 +145,8 @@ class Chunk(Rows):
         return int(np.searchsorted(self.spans[:, 1], offset - self.shift))
 
     def place_after(self, row: int) -> Place:
-        _, start, length = self.spans[row].tolist()
-        end = start + length + FOOTER_SIZE
-        crc = int.from_bytes(self.buffers[0][end - FOOTER_SIZE : end].tobytes(), "little")
+        start, length = self.spans.item(row, 1), self.spans.item(row, 2)
+        (crc,) = _FOOTER.unpack_from(self.buffers[0], start + length)
         digest = 0 if self.digests is None else int(self.digests[row])
         records = self.first + row * self.stride + 1
         size = length + FRAME_OVERHEAD

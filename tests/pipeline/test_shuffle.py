@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import streamrec as sr
-from streamrec.pipeline._shuffle import permutation
+from streamrec.pipeline._seeds import batch_seed, permutation
 from tests.support.frames import flip, frames
 from tests.support.shards import ID, TIGHT, ids_of, numbered, read_all, read_ids, stored, write_shards
 
@@ -14,6 +14,7 @@ def test_the_generator_is_splitmix64():
     # Its published first outputs for seed 1234567.
     outputs = [6457827717110365317, 3203168211198807973, 9817491932198370423, 4593380528125082431]
     assert permutation(4, 1234567).tolist() == sorted(range(4), key=outputs.__getitem__)
+    assert [batch_seed(1234567, start) for start in range(4)] == [output >> 32 for output in outputs]
 
 
 def test_the_order_depends_on_seed_and_epoch_and_on_no_tuning(tmp_path):

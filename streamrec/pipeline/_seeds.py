@@ -1,0 +1,42 @@
+"""Random choices that no upgrade can change. Stored cursors count on this arithmetic staying as it is."""
+
+from __future__ import annotations
+
+import hashlib
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamrec.pipeline._options import Options
+
+# SplitMix64's constants.
+_STEP, _FIRST_FACTOR, _SECOND_FACTOR = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+
+
+def derived_seed(options: Options, purpose: str, number: int) -> int:
+    """64 bits that depend on the seed, the epoch and the shard."""
+    text = f"{options.seed} {options.epoch} {options.shard[0]} {purpose} {number}"
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little")
+
+
+def batch_seed(base: int, start: int) -> int:
+    """The top half of SplitMix64's output number `start`. Some generators take no more than 32 bits."""
+    key = (base + (start + 1) * _STEP) % 2**64
+    key = (key ^ key >> 30) * _FIRST_FACTOR % 2**64
+    key = (key ^ key >> 27) * _SECOND_FACTOR % 2**64
+    return (key ^ key >> 31) >> 32
+
+
+def permutation(count: int, seed: int) -> NDArray[np.int64]:
+    """The order that sorts the outputs of SplitMix64.
+
+    Each has its position put in its low bits: they are then distinct, and sorting values beats `argsort`.
+    """
+    keys = np.arange(1, count + 1, dtype=np.uint64) * np.uint64(_STEP) + np.uint64(seed)
+    keys = (keys ^ (keys >> np.uint64(30))) * np.uint64(_FIRST_FACTOR)
+    keys = (keys ^ (keys >> np.uint64(27))) * np.uint64(_SECOND_FACTOR)
+    low = np.uint64((1 << count.bit_length()) - 1)
+    keys = (keys ^ (keys >> np.uint64(31))) & ~low | np.arange(count, dtype=np.uint64)
+    keys.sort()
+    order: NDArray[np.int64] = (keys & low).view(np.int64)
+    return order
