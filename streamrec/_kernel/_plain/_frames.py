@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import struct
 from collections.abc import Iterator, Sequence
@@ -80,9 +81,14 @@ def scan_frames(
     return np.array(found, np.int64).reshape(-1, 3), start, status
 
 
+@functools.cache
+def _crc_table() -> NDArray[np.uint32]:
+    return np.array([crc32c(bytes([byte]), 0xFFFFFFFF) ^ 0xFFFFFFFF for byte in range(256)], np.uint32)
+
+
 def find_header(buffer: Buffer, start: int, end: int) -> int:
     data = np.frombuffer(_window(buffer, start, end), np.uint8)
-    table = np.array([crc32c(bytes([byte]), 0xFFFFFFFF) ^ 0xFFFFFFFF for byte in range(256)], np.uint32)
+    table = _crc_table()
     step = 256  # Grows, so that the cost follows the distance searched.
     while (count := min(step, end - start - 11)) > 0:
         crc = np.full(count, 0xFFFFFFFF, np.uint32)
