@@ -136,31 +136,10 @@ class FeatureReader:
     def _from_tensors(self, protos: Bytes, shape: tuple[int, ...] | None) -> Column:
         from streamrec.decode._tensors import Tensors
 
-        tensors = Tensors(self.spec.dtype, shape)
         try:
-            if shape is not None and self._dtype.kind != "O" and len(protos) > 1:
-                first = tensors.decode(protos[:1])["tensor"][0]
-                if (contents := _contents_if_alike(protos, np.asarray(first))) is not None:
-                    return self._from_raw(contents._packed()[0], contents._spans[:, 2], shape)
-            return tensors.decode(protos)["tensor"]
+            return Tensors(self.spec.dtype, shape).decode(protos)["tensor"]
         except Misfit as misfit:
             if misfit.option:
                 reason = f"its tensors repeat values to fill more than the limit of {misfit.limit} bytes"
                 raise _BadValue(misfit.row, reason, misfit.limit) from None
             raise _BadValue(misfit.row, misfit.reason, misfit.limit) from None
-
-
-def _contents_if_alike(protos: Bytes, model: NDArray[Any]) -> Bytes | None:
-    """If every TensorProto is what TensorFlow writes for an array like `model`, their contents."""
-    from streamrec.decode._tensor_proto import array_to_tensor
-
-    if not 0 < model.nbytes < protos._spans[0, 2]:
-        return None
-    usual = array_to_tensor(model).SerializeToString()
-    header = np.frombuffer(usual, np.uint8)[: -model.nbytes]
-    if (protos._spans[:, 2] != len(usual)).any():
-        return None
-    headers, _ = _kernel.gather(protos._buffers, protos._spans - (0, 0, model.nbytes))
-    if (headers.reshape(-1, len(header)) != header).any():
-        return None
-    return Bytes._view(protos._buffers, np.add(protos._spans, (0, len(header), -len(header))))

@@ -101,7 +101,7 @@ def parse_tensor(data: bytes | bytearray | memoryview) -> tuple[_proto.TensorPro
     """A message and its tensor_content. Protobuf copies all it sees, so the message may lack that field."""
     from google.protobuf.message import DecodeError as ProtobufError
 
-    head, content = _split_content(memoryview(data).cast("B").toreadonly())
+    head, content = split_content(memoryview(data).cast("B").toreadonly())
     try:
         message = _proto.TensorProto.FromString(bytes(head))
     except ProtobufError:
@@ -109,7 +109,7 @@ def parse_tensor(data: bytes | bytearray | memoryview) -> tuple[_proto.TensorPro
     return message, message.tensor_content if content is None else content
 
 
-def _split_content(data: memoryview) -> tuple[memoryview, memoryview | None]:
+def split_content(data: memoryview) -> tuple[memoryview, memoryview | None]:
     """Cut off tensor_content where writers put it: last, and after the fields with lower numbers."""
     end = 0
     with contextlib.suppress(IndexError, ValueError):

@@ -9,15 +9,19 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from streamrec import _kernel
 from streamrec._errors import DecodeError, LimitError
 from streamrec.decode._columns import Arrays, Bytes, Column, as_column
 from streamrec.decode._decoder import Decoder, Misfit
+from streamrec.decode._dtypes import type_of_dtype
 from streamrec.decode._specs import Serialized
 from streamrec.decode._tensor_proto import (
     MAX_TENSOR_SIZE,
     check_filled_size,
     filled_size,
+    from_stored,
     parse_tensor,
+    split_content,
     view_tensor,
     writable,
 )
@@ -118,13 +122,27 @@ class Tensors(MessageDecoder[NDArray[Any]]):
         return array
 
     def decode(self, payloads: Bytes) -> dict[str, Column]:
-        arrays = self._parse_all(payloads)
         if self._spec is None or self._spec.shape is None:
-            return {"tensor": Arrays(map(writable, arrays), self._dtype)}
-        if arrays:
-            return {"tensor": as_column(np.stack(arrays))}
+            return {"tensor": Arrays(map(writable, self._parse_all(payloads)), self._dtype)}
+        if payloads:
+            alike = None if self._spec.numpy_dtype.kind == "O" else self._stack_if_alike(payloads)
+            return {"tensor": as_column(np.stack(self._parse_all(payloads))) if alike is None else alike}
         dtype = str if self._spec.dtype == "string" else self._dtype
         return {"tensor": as_column(np.empty((0, *self._spec.shape), dtype))}
+
+    def _stack_if_alike(self, payloads: Bytes) -> NDArray[Any] | None:
+        """Records that differ only in their tensor_content need one parse between them."""
+        buffers, spans = payloads._buffers, payloads._spans
+        _, content = split_content(next(payloads._memoryviews()))
+        if not content or (spans[:, 2] != spans[0, 2]).any():
+            return None
+        start = spans[0, 2] - len(content)
+        heads = _kernel.gather(buffers, spans - (0, 0, len(content)))[0].reshape(-1, start)
+        if (heads != heads[0]).any():
+            return None
+        (first,) = self._parse_all(payloads[:1])
+        data, _ = _kernel.gather(buffers, np.add(spans, (0, start, -start)))
+        return from_stored(data, type_of_dtype(first.dtype)).reshape(len(payloads), *first.shape)
 
     def describe(self) -> dict[str, Any]:
         return {"decoder": "tensors", "features": self._spec and {"tensor": self._spec.to_json()}}

@@ -147,3 +147,9 @@ def test_tensor_content_is_copied_once(dtype, shaped):
     assert np.array_equal(found, array)
     assert found.flags.writeable and found.flags.aligned
     assert peak < 1.5 * array.nbytes
+
+
+def test_records_of_one_size_are_each_held_to_the_spec():
+    data = serialized(np.ones(2, np.int32), np.ones(2, np.float32))
+    with pytest.raises(sr.DecodeError, match=r"record 1 .*found one of float32"):
+        read(data, sr.Tensors("int32", (2,)))
