@@ -105,7 +105,7 @@ class SourceStream(Stream[_T]):
     ) -> None:
         self._runs_user_code = bool(options.transform or (decoder and decoder.runs_user_code))
         # A short queue keeps buffers warm, but users' functions take uneven times and need a longer one.
-        spare = options.workers + 1 if self._runs_user_code else max(1, options.workers // 2)
+        spare = options.workers + 1 if self._runs_user_code else max(2, options.workers // 2)
         super().__init__(options.memory_limit - options.read_ahead, options.workers + spare)
         self._options = options
         workers = Workers(options.workers, runs_user_code=self._runs_user_code)

@@ -73,7 +73,7 @@ class Sprint:
             self._meter.reached(self.place.offset)
         largest, start = largest_frame(self._options), self._unclaimed
         size = max(1, min(int(rows * self.frame_size), self._options.buffer_size - largest))
-        capacity = size + HEADER_SIZE + min(largest, max(size // 4, int(4 * self.frame_size)))
+        capacity = size + max(HEADER_SIZE, min(largest, max(size // 4, int(4 * self.frame_size))))
         self._unclaimed = end = max(start, min(start + size, self._stop))
         # Far more records than were planned for might decode to more than there is room for.
         read = partial(self._read, start, end, capacity, 4 * rows)
@@ -108,7 +108,7 @@ class Sprint:
         spans, first, stop = _kernel.scan_cached(
             fd, start, end - start, buffer, verify=options.verify, max_record_size=options.max_record_size
         )
-        if not 0 < len(spans) <= most_rows:
+        if not 0 < len(spans) <= most_rows or is_overwritten(self._source, self.place):
             return None
         return Bundle(buffer, spans, start, Position(start + first), Position(start + stop))
 
@@ -116,7 +116,7 @@ class Sprint:
         place = self.place
         if place.offset >= self._unjoined:  # The segment lies inside a frame.
             return None
-        if bundle is None or bundle.start.offset != place.offset or is_overwritten(self._source, place):
+        if bundle is None or bundle.start.offset != place.offset:
             self.abandon()
             return None
         bundle.start = Position(place.offset, place.records, place.numbered)
