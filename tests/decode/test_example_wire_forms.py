@@ -156,6 +156,17 @@ def test_no_cut_of_a_record_is_taken_from_the_bytes_after_it(kernel):
         assert [misfit.row for misfit in decoder.misfits(payloads)] == ([] if between_entries else [40]), cut
 
 
+@pytest.mark.parametrize("writers", [2, 8, 20])
+def test_records_of_several_writers_mixed(kernel, writers):
+    rng = random.Random(writers)
+    orders = [rng.sample("abcdef", rng.randint(4, 6)) for _ in range(writers)]
+    rows = [{name: rng.randrange(1000) for name in rng.choice(orders)} for _ in range(500)]
+    records = [example({name: ints(value) for name, value in row.items()}) for row in rows]
+    columns = ExampleDecoder(dict.fromkeys("abcde", sr.Fixed("int64", default=-1))).decode(sr.Bytes(records))
+    for name, column in columns.items():
+        assert column.tolist() == [row.get(name, -1) for row in rows]
+
+
 def test_varints_of_every_width_at_every_place(kernel):
     rng = random.Random(2)
     edges = [-1, -(2**63), *(2**bits + step for bits in range(7, 63, 7) for step in (-1, 0)), 2**63 - 1]

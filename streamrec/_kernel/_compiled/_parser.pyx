@@ -32,6 +32,7 @@ cdef object INT64_TYPE = np.dtype(np.int64), FLOAT32 = np.dtype(np.float32)
 cdef Py_ssize_t MIN_SHARED_SIZE = _types.MIN_SHARED_SIZE
 
 cdef enum:
+    LAYOUTS = 8
     TILE_ROWS = 32
     TILE_BYTES = 64 << 10
     TILE_CELLS = 16 << 10
@@ -149,7 +150,10 @@ cdef class Job:
     cdef Py_ssize_t width
     cdef Column* columns
     cdef Vector* copies  # Of each column's byte strings.
-    cdef Vector state, cells, layout
+    cdef Vector state, cells
+    # A shuffle mixes the records of several writers, each with its own order of names.
+    cdef Vector layouts[LAYOUTS]
+    cdef Py_ssize_t learnt, latest
     cdef Py_ssize_t misses, patience  # Records in a row that left the layout early, and how many may.
     cdef Py_ssize_t stride
     cdef Cursor readable_ends[TILE_ROWS]
@@ -177,7 +181,8 @@ cdef class Job:
             discard(&self.copies[i])
         discard(&self.state)
         discard(&self.cells)
-        discard(&self.layout)
+        for i in range(LAYOUTS):
+            discard(&self.layouts[i])
 
     cdef void refuse(self, int problem, Py_ssize_t row, Py_ssize_t column, Py_ssize_t step) noexcept nogil:
         self.problem, self.bad_row, self.bad_column, self.bad_step = problem, row, column, step
@@ -262,14 +267,25 @@ cdef class Job:
         return 0
 
     cdef inline bint locate_features(self, Cursor p, Cursor end, Cursor readable_end, Cell* cells) except -1 nogil:
-        cdef Cursor rest = follow_layout(&self.layout, p, end, cells) if readable_end - end > 32 else p
+        cdef Cursor rest = p
+        cdef Py_ssize_t number
+        if readable_end - end > 32:
+            rest = follow_layout(&self.layouts[self.latest], p, end, cells)
+            if rest == p and self.misses <= LAYOUTS:
+                for number in range(min(self.learnt, <Py_ssize_t>LAYOUTS)):
+                    rest = follow_layout(&self.layouts[number], p, end, cells)
+                    if rest != p:
+                        self.latest = number
+                        break
         if rest == end:
-            self.misses, self.patience = 0, 2
+            self.misses, self.patience = 0, 0 if self.learnt < LAYOUTS else 2
             return True
         self.misses += 1
         if self.misses > self.patience:
             self.patience = 4 * self.patience + 4  # Ever less often while it does not help.
-            learn_layout(&self.layout, self.parser.names, p, end, self.width)
+            self.latest = self.learnt % LAYOUTS
+            self.learnt += 1
+            learn_layout(&self.layouts[self.latest], self.parser.names, p, end, self.width)
         return locate(self.parser.names, rest, end, readable_end, cells)
 
     cdef void look_in_lists(self, Py_ssize_t row, const Cell* cells, Cursor p, Cursor end) noexcept nogil:
