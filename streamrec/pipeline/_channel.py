@@ -14,9 +14,10 @@ from anyio.abc import TaskGroup
 from streamrec.pipeline._budget import Outbox, Wakeup
 from streamrec.pipeline._steps import Step
 
-# Shares of the budget that reading may fill. The file that is being consumed gets more than those that
-# are read ahead, and decoding gets the rest, so that no stage can crowd out a later one.
-_CURRENT_SHARE = 0.8
+# Shares of the budget that reading may fill: for a file that is waited for, one that is being consumed, and
+# one that is read ahead. Decoding gets the rest, so that no stage can crowd out a later one.
+_WANTED_SHARE = 0.9
+_CURRENT_SHARE = 0.75
 _AHEAD_SHARE = 0.6
 
 
@@ -59,7 +60,8 @@ class Channel:
             # If nothing else can move, waiting would be a deadlock: this read goes over the limit, alone.
             stuck = self.wanted and not self._held and not self._outbox
             shallow = not self._held or self._held + nbytes <= self._depth
-            allowed = stuck or (shallow and budget.used + nbytes <= budget.limit * _CURRENT_SHARE)
+            share = _WANTED_SHARE if self.wanted else _CURRENT_SHARE
+            allowed = stuck or (shallow and budget.used + nbytes <= budget.limit * share)
         else:
             allowed = self.jobs_before < self.lead and budget.used + nbytes <= budget.limit * _AHEAD_SHARE
         if allowed:
@@ -108,7 +110,11 @@ Job = Callable[[Channel], Awaitable[None]]
 class Track:
     """Runs up to `lanes` reading jobs at once, and gives their steps job by job, or else as they come."""
 
-    def __init__(self, outbox: Outbox, tasks: TaskGroup, *, lanes: int, depth: int, ordered: bool) -> None:
+    def __init__(
+        self, outbox: Outbox, tasks: TaskGroup, *, lanes: int, depth: int, ordered: bool, urgent: bool
+    ) -> None:
+        """Reads wait for decoding, unless they are `urgent`."""
+        self._urgent = urgent
         self._outbox = outbox
         self._tasks = tasks
         self._lanes = lanes
@@ -123,7 +129,9 @@ class Track:
 
     def _add_channel(self) -> Channel:
         self._started += 1
-        channel = Channel(self._outbox, self._news, self._depth, priority=self._started)
+        channel = Channel(
+            self._outbox, self._news, self._depth, priority=-1 if self._urgent else self._started
+        )
         channel.current = not self._channels
         if self._channels:
             self._channels[-1].follower = channel

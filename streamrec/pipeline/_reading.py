@@ -71,11 +71,18 @@ class Flow:
         """The bytes that one open file may fetch ahead."""
         return max(self.options.read_ahead // self.files_at_once, self.options.buffer_size)
 
-    def track(self, *, ordered: bool, lanes: int | None = None, depth: int = 0) -> Track:
+    def track(
+        self, *, ordered: bool, lanes: int | None = None, depth: int = 0, urgent: bool = False
+    ) -> Track:
         options = self.options
         depth = max(depth, (options.workers + 1) * options.buffer_size)
         return Track(
-            self.outbox, self.tasks, lanes=lanes or options.max_open_files, depth=depth, ordered=ordered
+            self.outbox,
+            self.tasks,
+            lanes=lanes or options.max_open_files,
+            depth=depth,
+            ordered=ordered,
+            urgent=urgent,
         )
 
     async def list_files(self) -> list[Entry]:

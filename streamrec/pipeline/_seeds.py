@@ -32,11 +32,17 @@ def permutation(count: int, seed: int) -> NDArray[np.int64]:
 
     Each has its position put in its low bits: they are then distinct, and sorting values beats `argsort`.
     """
-    keys = np.arange(1, count + 1, dtype=np.uint64) * np.uint64(_STEP) + np.uint64(seed)
-    keys = (keys ^ (keys >> np.uint64(30))) * np.uint64(_FIRST_FACTOR)
-    keys = (keys ^ (keys >> np.uint64(27))) * np.uint64(_SECOND_FACTOR)
+    positions = np.arange(count, dtype=np.uint64)
+    # In place throughout: fresh memory for each step would cost more than the arithmetic.
+    keys, shifted = positions * np.uint64(_STEP), np.empty_like(positions)
+    keys += np.uint64((seed + _STEP) % 2**64)
+    for shift, factor in (30, _FIRST_FACTOR), (27, _SECOND_FACTOR), (31, 1):
+        keys ^= np.right_shift(keys, np.uint64(shift), out=shifted)
+        keys *= np.uint64(factor)
     low = np.uint64((1 << count.bit_length()) - 1)
-    keys = (keys ^ (keys >> np.uint64(31))) & ~low | np.arange(count, dtype=np.uint64)
+    keys &= ~low
+    keys |= positions
     keys.sort()
-    order: NDArray[np.int64] = (keys & low).view(np.int64)
+    keys &= low
+    order: NDArray[np.int64] = keys.view(np.int64)
     return order

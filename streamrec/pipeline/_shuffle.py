@@ -16,6 +16,7 @@ import anyio
 import numpy as np
 from numpy.typing import NDArray
 
+from streamrec import _kernel
 from streamrec._errors import CursorError, Error
 from streamrec.pipeline._budget import Budget
 from streamrec.pipeline._channel import END, IDLE, Pause, Track
@@ -55,12 +56,19 @@ class _Window:
     @classmethod
     def of(cls, chunks: list[Chunk], seed: int) -> _Window:
         counts = np.array([len(chunk) for chunk in chunks])
-        spans = np.concatenate([chunk.spans for chunk in chunks])
-        spans[:, 0] = np.repeat(np.arange(len(chunks)), counts)
+        firsts = np.cumsum(counts) - counts
+        spans = np.concatenate([chunk.spans for chunk in chunks], out=_recycled_spans(counts.sum()))
+        for number, (first, count) in enumerate(zip(firsts.tolist(), counts.tolist(), strict=True)):
+            spans[first : first + count, 0] = number
         order = permutation(len(spans), seed)
         buffers = tuple(chunk.buffers[0] for chunk in chunks)
         cost = sum(chunk.cost for chunk in chunks)
-        return cls(chunks, order, np.cumsum(counts) - counts, spans.take(order, axis=0), buffers, cost)
+        shuffled = spans.take(order, axis=0, out=_recycled_spans(len(spans)), mode="clip")
+        return cls(chunks, order, firsts, shuffled, buffers, cost)
+
+
+def _recycled_spans(rows: int) -> NDArray[np.int64]:
+    return _kernel.allocate(24 * rows).view(np.int64).reshape(rows, 3)
 
 
 class _Draw(Rows):
@@ -171,7 +179,7 @@ class ShuffledReading(Reading):
         busy = [lane for lane in self._lanes if not lane.route.is_done]
         for lane in busy:
             lanes, depth = options.max_open_files // len(busy), options.shuffle_bytes // len(busy)
-            lane.track = self._flow.track(ordered=True, lanes=lanes, depth=depth)
+            lane.track = self._flow.track(ordered=True, lanes=lanes, depth=depth, urgent=True)
             lane.route.start(lane.track)
         self._upcoming = self._state
         # The next window is made while this one is decoded, if both fit.
