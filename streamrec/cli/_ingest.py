@@ -19,7 +19,6 @@ from streamrec.cli._options import (
     size_option,
 )
 from streamrec.cli._output import (
-    WRONG_CALL,
     JsonFlag,
     counted,
     emit,
@@ -87,14 +86,11 @@ def ingest(
     """
     import asyncio
 
-    sink_options = _given(part_size=part_size, lock=lock, lease_timeout=lease_timeout, spool_dir=spool_dir)
-    if to_compression is not None:
-        if part_format is Format.safetensors:
-            fail("safetensors parts are never compressed: leave out --to-compression", WRONG_CALL)
-        sink_options["compression"] = None if to_compression == "none" else to_compression
+    from streamrec.sinks._by_name import built_in_sink
+
+    settings = {"part_size": part_size, "lock": lock, "lease_timeout": lease_timeout, "spool_dir": spool_dir}
+    sink = built_in_sink(part_format, to, to_compression, **settings)
     warn_if_misnamed(to, part_format, "it is a folder of parts, and --format chooses theirs")
-    sinks = {Format.safetensors: "Safetensors", Format.parquet: "Parquet", Format.tfrecord: "TFRecord"}
-    sink = getattr(streamrec.sinks, sinks[part_format])(to, **sink_options)
     options |= _given(commit_interval=commit_interval, start_from=start_from, batch_size=batch_size)
     options |= _given(max_latency=max_latency, sink_timeout=sink_timeout, sink_retries=sink_retries)
     stats, decoder = options["stats"], decoder_from(schema, max_tensor_size)

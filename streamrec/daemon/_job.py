@@ -19,12 +19,12 @@ from streamrec.decode._choose import make_decoder
 from streamrec.decode._schema import decoder_from_json
 from streamrec.pipeline._options import BatchOptions, Options, _seconds
 from streamrec.pipeline._sink import is_async
+from streamrec.sinks._by_name import FORMATS, built_in_sink
 from streamrec.storage._cloud import store_for
 from streamrec.storage._select import has_magic
 from streamrec.storage._source import Source
 from streamrec.storage._urls import checked_location, is_url
 
-_SINKS = {"safetensors": "Safetensors", "parquet": "Parquet", "tfrecord": "TFRecord"}
 _READER_KEYS: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(("batch_size", "workers", "max_open_files", "io_retries"), (int,)),
     **dict.fromkeys(("poll_interval", "max_latency", "tail_timeout", "io_timeout"), (float,)),
@@ -125,19 +125,16 @@ def _source(folder: str, value: str | list[Any]) -> list[str]:
 
 
 def _built_in_sink(table: Table, destination: str | None, locate: Callable[[str], str]) -> Callable[[], Any]:
-    part_format = table.choose("format", *_SINKS)
-    options = _given(
+    make = partial(
+        built_in_sink,
+        table.choose("format", *FORMATS),
+        destination,
+        table.take("to_compression", str),
         part_size=table.take("part_size", int, str, convert=_size),
         lock=table.take("lock", str),
         lease_timeout=table.take("lease_timeout", float),
         spool_dir=table.take("spool_dir", str, convert=locate),
     )
-    if (codec := table.take("to_compression", str)) is not None:
-        if part_format == "safetensors":
-            table.complain("to_compression", "safetensors parts are never compressed")
-        else:
-            options["compression"] = None if codec == "none" else codec
-    make = partial(getattr(sr.sinks, _SINKS[part_format]), destination, **options)
     if destination:
         with table.checking(""):
             make()
