@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-import concurrent.futures
 import contextlib
 import os
+import queue
 import sys
 import threading
 from abc import ABC, abstractmethod
@@ -40,7 +40,9 @@ class Stream(ABC, Generic[_T]):
         # For blocking use:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._pid = os.getpid()
-        self._fetch: concurrent.futures.Future[list[Any] | None] | None = None
+        self._fetcher: asyncio.Task[None] | None = None
+        self._fetched: Any = _NOTHING  # Or the next result, until it is unpacked.
+        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()  # An interrupt cannot leave it locked.
 
     async def _prepare(self) -> None:
         """Do the work whose errors should come from entering the block."""
@@ -109,8 +111,9 @@ class Stream(ABC, Generic[_T]):
         while (item := self._next_unpacked()) is _NOTHING:
             if self._task is None or self._loop is not None:
                 raise RuntimeError("enter the stream with `async with` first")
-            if not self._take(await self._next_result()):
+            if (result := await self._next_result()) is None:
                 raise StopAsyncIteration
+            self._unpacked = self._unpack(result)
         return item
 
     def __enter__(self) -> Self:
@@ -158,16 +161,29 @@ class Stream(ABC, Generic[_T]):
                 raise RuntimeError("enter the stream with `with` first")
             if self._pid != os.getpid():
                 raise RuntimeError("a stream cannot cross a fork: make a new one in the child")
-            # The fetch is kept across a KeyboardInterrupt, so that the next call goes on with it.
-            if self._fetch is None:
-                self._fetch = asyncio.run_coroutine_threadsafe(self._next_result(), self._loop)
-            while not self._fetch.done():
-                with contextlib.suppress(TimeoutError):
-                    self._fetch.exception(_SIGNAL_CHECK_SECONDS)
-            fetch, self._fetch = self._fetch, None
-            if not self._take(fetch.result()):
+            # After a KeyboardInterrupt at any of these steps, the next call goes on with the same fetch.
+            if self._fetched is _NOTHING:
+                self._loop.call_soon_threadsafe(self._start_fetch)
+            while self._fetched is _NOTHING and not self._closed:
+                with contextlib.suppress(queue.Empty):
+                    self._bell.get(timeout=_SIGNAL_CHECK_SECONDS)
+            if self._closed:  # By another thread.
+                continue
+            if self._fetched is None:
                 raise StopIteration
+            self._unpacked, self._fetched = self._unpack(self._fetched), _NOTHING
         return item
+
+    def _start_fetch(self) -> None:
+        if self._fetched is _NOTHING and not self._closed and (self._fetcher is None or self._fetcher.done()):
+            self._fetcher = asyncio.create_task(self._fetch())
+
+    async def _fetch(self) -> None:
+        try:
+            self._fetched = await self._next_result()
+        except BaseException as error:  # Raised here, a user's SystemExit would stop the shared loop.
+            self._error, self._fetched = error, []
+        self._bell.put(None)
 
     async def _next_result(self) -> list[Any] | None:
         if self._fetching:
@@ -183,11 +199,6 @@ class Stream(ABC, Generic[_T]):
             raise
         finally:
             self._fetching = False
-
-    def _take(self, result: list[Any] | None) -> bool:
-        if result is not None:
-            self._unpacked = self._unpack(result)
-        return result is not None
 
     def _next_unpacked(self) -> _T:
         # A failed or closed stream must never look like one that reached its end.

@@ -1,5 +1,6 @@
 import asyncio
 import gc
+import itertools
 import multiprocessing
 import os
 import subprocess
@@ -13,6 +14,7 @@ import pytest
 import uvloop
 
 import streamrec as sr
+from streamrec._threads import compute_pool
 from tests.support.frames import frames
 from tests.support.shards import ID, TIGHT, ids_of, numbered, read_ids, write_shards
 
@@ -103,7 +105,8 @@ async def test_max_open_files_holds(tmp_path):
 
 
 @pytest.mark.anyio
-async def test_hundreds_of_streams_share_threads():
+async def test_hundreds_of_streams_share_threads(monkeypatch):
+    monkeypatch.setattr(compute_pool, "_max_threads", 1)  # Earlier streams with more workers have raised it.
     data = frames(numbered(range(20)))
 
     async def upload():
@@ -123,11 +126,14 @@ async def test_hundreds_of_streams_share_threads():
 
 def test_thousands_of_streams_leave_nothing_behind(tmp_path):
     write_shards(tmp_path, [3])
+    earlier = set(threading.enumerate())
 
     def after(times):
         for _ in range(times):
             read_ids(tmp_path)
-        time.sleep(0.1)
+        for thread in set(threading.enumerate()) - earlier:
+            if thread.name == "streamrec-loop":  # It closes its own descriptors as it ends.
+                thread.join(30)
         gc.collect()
         return psutil.Process().num_fds(), len(gc.get_objects())
 
@@ -169,6 +175,47 @@ def test_a_closed_stream_does_not_look_finished(tmp_path):
         next(records)
     with pytest.raises(RuntimeError, match="only once"), records:
         pass
+
+
+def test_an_exit_in_a_transform_reaches_its_consumer_and_no_other(tmp_path):
+    ids = write_shards(tmp_path, [30])
+    with sr.read_batches(tmp_path, ID) as other:
+        with pytest.raises(SystemExit, match="3"):
+            read_ids(tmp_path, transform=lambda batch: sys.exit(3))
+        assert ids_of(other) == ids
+
+
+def test_an_interrupt_at_any_call_of_a_wait_loses_nothing(tmp_path):
+    ids, got, interrupts = write_shards(tmp_path, [300]), [], 0
+
+    def interrupt_at(count):
+        calls = itertools.count()
+
+        def profile(frame, event, argument):
+            # Signal handlers run where a function starts and where a built-in one returns.
+            waits = frame.f_code.co_name in (
+                "__next__",
+                "call_soon_threadsafe",
+                "_call_soon",
+                "_write_to_self",
+            )
+            if event in ("call", "c_return") and waits and next(calls) == count:
+                raise KeyboardInterrupt
+
+        return profile
+
+    with sr.read_batches(tmp_path, ID, batch_size=1, transform=dict) as batches:
+        for attempt in range(3000):
+            try:
+                sys.setprofile(interrupt_at(attempt % 20))
+                got.append(next(batches))
+            except KeyboardInterrupt:
+                interrupts += 1
+            except StopIteration:
+                break
+            finally:
+                sys.setprofile(None)
+    assert (ids_of(got), interrupts > 0) == (ids, True)
 
 
 def test_a_missing_source_fails_on_entering(tmp_path):
