@@ -19,11 +19,7 @@ _MOST_MARKS = 1 << 16  # Skips that wait for a batch to fill. Past this, it goes
 class Batcher:
     """Hands the dispatcher the plans of batches, several at a time where they are small."""
 
-    def __init__(
-        self,
-        options: Options,
-        dispatcher: Dispatcher,
-    ) -> None:
+    def __init__(self, options: Options, dispatcher: Dispatcher) -> None:
         self._options = options
         self._dispatcher = dispatcher
         self._plan = Plan(options.resume.records if options.resume else 0)

@@ -23,6 +23,9 @@ class Dispatcher:
         self._assembler = assembler
         self._runs_user_code = runs_user_code
         self._row_bytes: float | None = None  # Decoded, in the latest job.
+        # A few records may decode to a great deal, so few jobs start until one has shown how much.
+        # A user's function may take long, and the other workers should not idle meanwhile.
+        self._first_jobs = flow.options.workers if runs_user_code else min(flow.options.workers, 2)
 
     async def send(self, plans: list[Plan]) -> None:
         rows, charged = sum(plan.rows for plan in plans), sum(plan.cost for plan in plans)
@@ -52,10 +55,9 @@ class Dispatcher:
 
     async def _room(self, rows: float, unread: int = 0) -> int:
         """Wait until a job may start, and give the memory that it is expected to add."""
-        outbox, workers = self._outbox, self._flow.options.workers
+        outbox = self._outbox
         if self._row_bytes is None:
-            # A few records may decode to a great deal, so little starts until one job has shown how much.
-            await outbox.budget.until(lambda: self._row_bytes is not None or len(outbox) < workers)
+            await outbox.budget.until(lambda: self._row_bytes is not None or len(outbox) < self._first_jobs)
         estimate = unread + int(rows * (self._row_bytes or 0))
         await outbox.room(estimate)
         return estimate
@@ -73,8 +75,9 @@ class Dispatcher:
             records += outcome.records
             read += outcome.record_bytes
             decoded += outcome.nbytes
-        if records:
-            self._row_bytes = decoded / records
-            if not self._runs_user_code:
-                self.rows_a_job = self._flow.options.buffer_size * records // (read + decoded)
+        if not records:  # Its segment is left to another job, so the estimate stands.
+            return
+        self._row_bytes = decoded / records
+        if not self._runs_user_code:
+            self.rows_a_job = self._flow.options.buffer_size * records // (read + decoded)
         self._outbox.correct(result, decoded - estimate)

@@ -73,6 +73,8 @@ class FileReader(OpenFile):
                 self._channel.lead = 0  # Reading it early would push the current file out of the CPU's cache.
                 self._refuse_overwritten(before)
                 self._sprinter.consider(self._input, item, stop, self.meter)
+        elif item is Signal.END and self.entry.location is not None:
+            self._refuse_shortened()
         return item
 
     @property
@@ -144,6 +146,11 @@ class FileReader(OpenFile):
             patience = min(patience, _SETTLE_SECONDS)
         if (left := seen[self.entry.name][1] + patience - now) > 0:
             raise Later(min(left, _SETTLE_SECONDS))
+
+    def _refuse_shortened(self) -> None:
+        """A plain file that is cut while it is open, between frames or behind the reader, looks whole."""
+        if self.frames.codec == PLAIN and self._input.position < (self._input.size or 0):
+            raise FileChanged.at(self.entry.path)
 
     def _refuse_overwritten(self, before: Place) -> None:
         if is_overwritten(self._input, before):

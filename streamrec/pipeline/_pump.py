@@ -53,6 +53,7 @@ class Pump:
             if end is not None and self.place.offset >= end:
                 self.state = "done"
             elif may_offer and (sprint := reader.sprint) and sprint.has_more:
+                reader.release()
                 self._channel.put(Offer(sprint))
                 await sprint.ended.wait()
                 self._queued(sprint.place)

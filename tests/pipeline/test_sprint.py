@@ -1,7 +1,9 @@
 """Reading one plain file on several workers gives what reading it from end to end gives."""
 
+import itertools
 import os
 import random
+import threading
 
 import numpy as np
 import pytest
@@ -120,12 +122,26 @@ def test_a_file_rewritten_in_mid_read_is_not_mixed(tmp_path):
     write_all(tmp_path, [numbered(20_000, 5000)])
     seen = []
     stream = sr.read_batches(tmp_path, NUMBER, batch_size=50, buffer_size=2048, workers=2)
-    with pytest.raises(OSError, match=r"changed|replaced"), stream:
+    with pytest.raises(OSError, match="replaced"), stream:
         for batch in stream:
             seen += batch["n"].tolist()
             if len(seen) == 1000:
                 with (tmp_path / "0").open("r+b") as file:
                     file.write(numbered(40_000, 5000))
+    assert seen == list(range(20_000, 20_000 + len(seen)))
+
+
+@pytest.mark.parametrize("on_error", ["raise", "skip"])
+@pytest.mark.parametrize("kept", [0, 4000])
+def test_a_file_cut_between_frames_in_mid_read_does_not_look_whole(tmp_path, kept, on_error):
+    write_all(tmp_path, [numbered(20_000, 5000)])
+    seen = []
+    options = {"batch_size": 50, "buffer_size": 2048, "memory_limit": 1 << 15, "on_error": on_error}
+    with pytest.raises(OSError, match="replaced"), sr.read_batches(tmp_path, NUMBER, **options) as stream:
+        for batch in stream:
+            seen += batch["n"].tolist()
+            if len(seen) == 1000:
+                os.truncate(tmp_path / "0", kept * len(numbered(20_000, 1)))
     assert seen == list(range(20_000, 20_000 + len(seen)))
 
 
@@ -144,6 +160,52 @@ def test_records_that_shrink_do_not_swell_a_job(tmp_path):
             taken += batch.num_rows
             most_ahead = max(most_ahead, 10 * len(decoded) - taken)
     assert taken == 10_100 and most_ahead < 500
+
+
+def test_large_batches_keep_to_the_limit_with_many_workers(tmp_path, monkeypatch):
+    """Neither the first jobs, of unknown size, nor segments that wait for a slow one may pile up."""
+    write_all(tmp_path, [numbered(20_000, 6000)])
+    decoded, taken, most_ahead = [], 0, 0
+    scan_cached, segments, overtaken = _kernel.scan_cached, itertools.count(), threading.Event()
+
+    def uneven(*arguments, **options):
+        number = next(segments)
+        if number == 20:
+            overtaken.wait(0.2)
+        elif number == 29:
+            overtaken.set()
+        return scan_cached(*arguments, **options)
+
+    class Wide(sr.Payloads):
+        def decode(self, payloads):
+            decoded.append(len(payloads))
+            return {"wide": np.empty((len(payloads), 10_000), np.uint8)}
+
+    monkeypatch.setattr(_kernel, "scan_cached", uneven)
+    options = {"batch_size": 100, "buffer_size": 8192, "workers": 8, "memory_limit": 7_000_000}
+    with sr.read_batches(tmp_path, Wide(), **options) as stream:
+        for batch in stream:
+            taken += batch.num_rows
+            most_ahead = max(most_ahead, 100 * len(decoded) - taken)
+    assert taken == 6000 and most_ahead <= 700
+
+
+def test_a_job_that_fails_ends_the_stream_at_a_cursor_that_resumes(tmp_path, monkeypatch):
+    write_all(tmp_path, [numbered(0, 3000)])
+    allocate, calls, seen = _kernel.allocate, itertools.count(), []
+
+    def failing(size):
+        if next(calls) == 10:
+            raise MemoryError
+        return allocate(size)
+
+    monkeypatch.setattr(_kernel, "allocate", failing)
+    stream = sr.read_batches(tmp_path, NUMBER, batch_size=50, buffer_size=2048, workers=3)
+    with pytest.raises(MemoryError), stream:
+        for batch in stream:
+            seen += batch["n"].tolist()
+    seen += [n for values, _ in numbers(tmp_path, resume=stream.cursor) for n in values]
+    assert seen == list(range(3000))
 
 
 @pytest.mark.parametrize("decoding", [False, True])
