@@ -144,7 +144,8 @@ class FollowedReading(LedgerReading):
                     now - since,
                 )
         self._recognizer.drop_stale()
-        stats.files = len(self._ledger.lines) - len(self._ledger.absent) + len(self._new)
+        unread = sum(name not in self._ledger.lines for name in self._backlog)
+        stats.files = len(self._ledger.lines) - len(self._ledger.absent) + unread
         stats.files_done = max(
             0, stats.files - len(self._backlog.keys() | self._tails.keys()) - len(stats.quarantined)
         )

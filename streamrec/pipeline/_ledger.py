@@ -40,9 +40,7 @@ class Ledger:
         self.absent: set[str] = set()  # Names whose files have been seen to go.
         self._names_by_head: dict[int, set[str]] = {}
         self._names_by_digest: dict[int, set[str]] = {}
-        self._displaced: dict[
-            str, dict[str, None]
-        ] = {}  # The keys of a name's former contents, oldest first.
+        self._displaced: dict[str, dict[str, None]] = {}  # The keys of each name's former contents, by age.
         for name, line in lines.items():
             self.set(name, line)
 

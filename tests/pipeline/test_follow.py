@@ -318,14 +318,10 @@ async def test_damage_ends_the_stream_by_default(tmp_path):
 
 
 async def test_shards_go_by_path(tmp_path):
-    ids, got = write_shards(tmp_path, [1] * 30), []
+    ids = write_shards(tmp_path, [1] * 30)
     for index in range(3):
         async with following(tmp_path, shard=(index, 3)) as follower:
-            with contextlib.suppress(TimeoutError):
-                while True:
-                    got += ids_of([await asyncio.wait_for(anext(follower.stream), 1)])
-            assert 0 < follower.stats.records < 30
-    assert sorted(got) == ids
+            await follower.expect(*([i] for i in ids if zlib.crc32(b"part-%04d" % i) % 3 == index))
 
 
 async def test_records_can_be_followed_up_to_a_limit(tmp_path):
