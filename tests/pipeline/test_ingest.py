@@ -175,8 +175,8 @@ async def test_an_outage_at_the_start_is_waited_out(source, tmp_path, monkeypatc
 
 
 async def test_a_timeout_names_the_call(source):
-    with pytest.raises(TimeoutError, match=r"write did not return in 0.01 s \(sink_timeout\)"):
-        await ingest(source, Recorder({"write": "hang"}), sink_timeout=0.01, sink_retries=0)
+    with pytest.raises(TimeoutError, match=r"write did not return in 0.5 s \(sink_timeout\)"):
+        await ingest(source, Recorder({"write": "hang"}), sink_timeout=0.5, sink_retries=0)
 
 
 async def test_a_sink_that_fails_more_often_than_it_commits_gets_ahead(source):
