@@ -61,6 +61,12 @@ def best_pass(one_pass, rows, before=lambda: None, least_seconds=_LEAST_SECONDS)
     return {"seconds": min(times), "rate": rows / min(times), "passes": len(times), "peak_mb": peak_mb()}
 
 
+def in_turns(passes):
+    """`best_pass` of each function and row count, taken in turns so that all meet the same noise."""
+    rounds = [[best_pass(run, rows, least_seconds=0.5) for run, rows in passes] for _ in range(4)]
+    return [max(results, key=lambda result: result["rate"]) for results in zip(*rounds, strict=True)]
+
+
 if __name__ == "__main__":
     _module, _name, _arguments = json.loads(Path(sys.argv[1]).read_text())
     Path(sys.argv[2]).write_text(json.dumps(getattr(importlib.import_module(_module), _name)(*_arguments)))

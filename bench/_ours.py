@@ -5,7 +5,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 import streamrec as sr
-from bench._measure import CORES, best_pass
+from bench._measure import CORES, best_pass, in_turns
 
 _CHUNK = 1 << 18
 
@@ -48,11 +48,9 @@ def read(job, options=None):
     return best_pass(one_pass(job, **(options or {})), job["rows"])
 
 
-def in_turns(job, *variants):
-    """The best pass under each set of options, taken in turns so that all meet the same noise."""
-    passes = [one_pass(job, **options) for options in variants]
-    rounds = [[best_pass(run, job["rows"], least_seconds=0.5) for run in passes] for _ in range(4)]
-    return [max(results, key=lambda result: result["rate"]) for results in zip(*rounds, strict=True)]
+def compare(job, *variants):
+    """The best pass under each set of options."""
+    return in_turns([(one_pass(job, **options), job["rows"]) for options in variants])
 
 
 def join_shards(job, folder, compression=None):

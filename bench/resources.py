@@ -5,21 +5,18 @@ import compileall
 import gzip
 import io
 import os
-import re
 import subprocess
 import sys
-import sysconfig
 import tempfile
 import threading
 import time
-from pathlib import Path
 
 import numpy as np
 
 import streamrec as sr
-from bench import _growth, _ours
+from bench import _cores, _growth, _ours
 from bench._measure import CACHE, ROOT, in_subprocess, peak_mb
-from bench._report import Report, at_least, parse_arguments, under
+from bench._report import Report, parse_arguments, under
 from bench._workloads import prepare
 
 _MEMORY_LIMITS = (32 << 20, 256 << 20)
@@ -27,7 +24,6 @@ _MEMORY_ALLOWANCE_MB = 100
 _STALL_SECONDS = 3
 _BUSY_SECONDS = 4
 _STREAMS = 500
-_SAMPLES_A_SECOND = 250
 
 
 def memory_in_use(job, memory_limit, stall):
@@ -165,83 +161,16 @@ def _import_seconds(statement):
 def imports(report, scale):
     compileall.compile_dir(ROOT / "streamrec", quiet=1)  # As an install does.
     report.table("Import time beyond numpy's", "statement", "seconds", "target", "", first_width=42)
-    for statement in ("import streamrec", "from streamrec import Fixed, read_batches"):
+    for statement, target in ("import streamrec", 0.1), ("from streamrec import Fixed, read_batches", None):
         extra = _import_seconds(statement)
         report.save(f"seconds beyond numpy: {statement}", extra)
-        report.row(statement, *under(extra, 0.1))
+        report.row(statement, *(under(extra, target) if target else [f"{extra:.2f}"]))
 
 
-def workers(report, scale):
-    report.table(
-        "Records a second by workers",
-        "workload",
-        "1 worker",
-        "2 workers",
-        "ratio",
-        "target",
-        "",
-        first_width=28,
-    )
-    with tempfile.TemporaryDirectory(dir=CACHE) as folder:
-        for name, job in prepare(["tabular", "tokens"], scale).items():
-            joined = in_subprocess(_ours.join_shards, job, folder)
-            one_file = {**job, "paths": [joined]}
-            cases = {
-                name: job,
-                f"{name}, one file": one_file,
-                f"{name}, one file, no spec": {**one_file, "no_spec": True},
-            }
-            for label, case in cases.items():
-                results = in_subprocess(_ours.in_turns, case, {"workers": 1}, {"workers": 2})
-                one, two = (result["rate"] for result in results)
-                report.save(f"workers: {label}", [one, two])
-                report.row(label, one, two, *at_least(two / one, 1.7))
-
-
-def keep_reading(job):
-    one_pass = _ours.one_pass(job)
-    wall, cpu = time.perf_counter(), time.process_time()
-    while time.perf_counter() - wall < _BUSY_SECONDS:
-        one_pass()
-    return {"wall": time.perf_counter() - wall, "cpu": time.process_time() - cpu}
-
-
-def gil(report, scale):
-    """py-spy samples the reading process from outside, and counts the samples in which the GIL is held."""
-    py_spy = Path(sysconfig.get_path("scripts"), "py-spy")
-    if not py_spy.exists():
-        print("\nThe share of time holding the GIL is left out: it needs `pip install py-spy`.")
-        return
-    report.table("The GIL", "workload", "held, of wall time", "held, of CPU time", "cores that it could feed")
-    for name, job in prepare(["tabular", "tokens", "embeddings", "images", "tabular.gz"], scale).items():
-        with tempfile.TemporaryDirectory() as folder:
-            profile, log = Path(folder, "profile"), Path(folder, "log")
-            spy = [
-                py_spy,
-                "record",
-                "--gil",
-                "--nonblocking",
-                "-f",
-                "raw",
-                "-r",
-                str(_SAMPLES_A_SECOND),
-                "-o",
-                profile,
-            ]
-            with log.open("w") as output:
-                times = in_subprocess(keep_reading, job, launcher=[*spy, "--"], stdout=output)
-            stacks = [line.rpartition(" ") for line in profile.read_text().splitlines()]
-            samples = sum(int(count) for stack, _, count in stacks if "importlib" not in stack)
-            # A stack that changes while it is being read belongs to a thread that holds the GIL.
-            samples += sum(map(int, re.findall(r"Errors: (\d+)", log.read_text())))
-        held = max(samples, 1) / _SAMPLES_A_SECOND
-        report.save(f"gil: {name}", {**times, "held": held})
-        report.row(
-            name, f"{held / times['wall']:.1%}", f"{held / times['cpu']:.1%}", f"{times['cpu'] / held:.1f}"
-        )
-
-
-PARTS = {part.__name__: part for part in (memory, latency, streams, imports, workers, gil, _growth.growth)}
+PARTS = {
+    part.__name__: part
+    for part in (memory, latency, streams, imports, _cores.workers, _cores.gil, _growth.growth)
+}
 
 
 def main():

@@ -104,7 +104,7 @@ def main():
             )
             compare(f"DataLoader, {workers} workers / tfrecord package", ours, theirs, 50)
     if "shuffle" in arguments.names:
-        compare("shuffled / unshuffled", *in_subprocess(_ours.in_turns, job, {"shuffle": True}, {}), 0.6)
+        compare("shuffled / unshuffled", *in_subprocess(_ours.compare, job, {"shuffle": True}, {}), 0.6)
     if "ray" in arguments.names:
         results = in_subprocess(on_ray, job, peer_job)
         compare("Ray / ray.data.read_tfrecords", results["whole"], results["peer"], 10)
