@@ -73,8 +73,6 @@ class FileReader(OpenFile):
                 self._channel.lead = 0  # Reading it early would push the current file out of the CPU's cache.
                 self._refuse_overwritten(before)
                 self._sprinter.consider(self._input, item, stop, self.meter)
-        elif item is Signal.END and self.entry.location is not None:
-            self._refuse_shortened()
         return item
 
     @property
@@ -113,6 +111,8 @@ class FileReader(OpenFile):
             item = await self._reread(call, offset)
         if isinstance(item, Gap):
             self.place = item.place
+        elif item is Signal.END and self.entry.location is not None:
+            self._refuse_shortened()
         return item
 
     async def _reread(self, call: Callable[[], Item], offset: int) -> Item:
@@ -148,8 +148,8 @@ class FileReader(OpenFile):
             raise Later(min(left, _SETTLE_SECONDS))
 
     def _refuse_shortened(self) -> None:
-        """A plain file that is cut while it is open, between frames or behind the reader, looks whole."""
-        if self.frames.codec == PLAIN and self._input.position < (self._input.size or 0):
+        """A file that is cut while it is open, at a frame or member or behind the reader, looks whole."""
+        if self._input.position < (self._input.size or 0):
             raise FileChanged.at(self.entry.path)
 
     def _refuse_overwritten(self, before: Place) -> None:

@@ -1,5 +1,6 @@
 """Reading one plain file on several workers gives what reading it from end to end gives."""
 
+import gzip
 import itertools
 import os
 import random
@@ -145,13 +146,23 @@ def test_a_file_cut_between_frames_in_mid_read_does_not_look_whole(tmp_path, kep
     assert seen == list(range(20_000, 20_000 + len(seen)))
 
 
+def test_a_gzip_file_cut_between_members_in_mid_read_does_not_look_whole(tmp_path):
+    member = gzip.compress(frames([random.Random(0).randbytes(10_000)]))
+    write_all(tmp_path, [member * 300])
+    stream = sr.read_records(tmp_path, buffer_size=1 << 14, memory_limit=1 << 16)
+    with pytest.raises(OSError, match="replaced"), stream:
+        next(stream)
+        os.truncate(tmp_path / "0", 200 * len(member))
+        list(stream)
+
+
 def test_records_that_shrink_do_not_swell_a_job(tmp_path):
     """A segment that was sized for a few large records must not be decoded whole when it holds thousands."""
     write_all(tmp_path, [frames([*sr.encode_examples({"pad": [bytes(4000)] * 100}), *[b""] * 10_000])])
     decoded, taken, most_ahead = [], 0, 0
 
     class Counting(sr.Payloads):
-        def decode(self, payloads):
+        def _decode(self, payloads):
             decoded.append(len(payloads))
             return {"wide": np.empty((len(payloads), 1000))}
 
@@ -177,7 +188,7 @@ def test_large_batches_keep_to_the_limit_with_many_workers(tmp_path, monkeypatch
         return scan_cached(*arguments, **options)
 
     class Wide(sr.Payloads):
-        def decode(self, payloads):
+        def _decode(self, payloads):
             decoded.append(len(payloads))
             return {"wide": np.empty((len(payloads), 10_000), np.uint8)}
 
