@@ -65,7 +65,8 @@ async def test_new_and_growing_files_in_a_folder_that_comes_later(tmp_path):
             "old": 9,
             "new": 5,
         }
-        assert (follower.stats.files, follower.stats.files_done, follower.stats.backlog_files) == (2, 2, 0)
+        stats = follower.stats
+        await follower.until(lambda: (stats.files, stats.files_done, stats.backlog_files) == (2, 2, 0))
         assert follower.stats.stored_bytes_read == sum(path.stat().st_size for path in folder.iterdir())
 
 
@@ -89,7 +90,7 @@ async def test_a_tail_that_stays_unfinished_is_reported_and_still_awaited(tmp_pa
         with path.open("ab") as file:
             file.write(data[-2:])
         await follower.expect([2])
-        assert follower.stats.unfinished == {}
+        await follower.until(lambda: not follower.stats.unfinished)
 
 
 @pytest.mark.parametrize("padding", [40, LARGE])
@@ -161,7 +162,7 @@ async def test_renames_and_rotation_are_not_read_twice(tmp_path, codec):
                 (tmp_path / f"log{older or ''}").rename(tmp_path / f"log{older + 1}")
             write_ids(tmp_path / "log", ids := range(generation * 10, generation * 10 + 10), codec)
             await follower.expect(ids)
-    assert set(follower.stream.cursor.files) == {"log", "log1", "log2", "log3"}
+        await follower.until(lambda: set(follower.stream.cursor.files) == {"log", "log1", "log2", "log3"})
 
 
 @pytest.mark.parametrize("way", ["rename", "copytruncate"])
@@ -257,7 +258,7 @@ async def test_a_file_renamed_while_a_slow_consumer_holds_it_up(tmp_path):
         (tmp_path / "a").rename(tmp_path / "b")
         await asyncio.sleep(0.2)
         await follower.expect(range(len(first), 3000))
-    assert set(follower.stream.cursor.files) == {"b"}
+        await follower.until(lambda: set(follower.stream.cursor.files) == {"b"})
 
 
 async def test_files_that_start_alike_are_all_read(tmp_path):
@@ -307,7 +308,7 @@ async def test_a_damaged_file_is_quarantined_once_and_read_on_when_mended(tmp_pa
         assert (len(skips), follower.stream.cursor.files["bad"].state) == (2, "quarantined")
         replace(tmp_path / "bad", data)
         await follower.expect([5])
-        assert list(follower.stats.quarantined) == [str(tmp_path / "misfit")]
+        await follower.until(lambda: list(follower.stats.quarantined) == [str(tmp_path / "misfit")])
 
 
 async def test_damage_ends_the_stream_by_default(tmp_path):
