@@ -54,6 +54,16 @@ def test_every_public_name_is_there_and_documented(name):
     assert [public for public in module.__all__ if not re.search(rf"\b{public}\b", manual)] == []
 
 
+@pytest.mark.parametrize("name", ["", ".sinks", ".checkpoint", ".graph", ".ops", ".torch", ".testing"])
+def test_public_classes_show_nothing_that_the_manual_leaves_out(name):
+    module = importlib.import_module("streamrec" + name)
+    manual = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
+    classes = [found for public in module.__all__ if isinstance(found := getattr(module, public), type)]
+    ours = {base for found in classes for base in found.__mro__ if base.__module__.startswith("streamrec")}
+    shown = {member for base in ours for member in vars(base) if not member.startswith("_")}
+    assert {member for member in shown if not re.search(rf"\b{member}\b", manual)} == set()
+
+
 def test_type_checkers_see_the_same_names():
     seen = {name.rpartition(".")[2] for name in imported_names(PACKAGE / "__init__.py")}
     assert seen - {"importlib", "TYPE_CHECKING"} == set(sr.__all__) == {*sr._HOME_OF, *sr._SUBPACKAGES}

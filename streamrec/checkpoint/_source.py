@@ -35,10 +35,10 @@ class Source(BatchSource):
         self._include = None if include is None else as_patterns(include)
         self._exclude = as_patterns(exclude)
 
-    def describe(self) -> dict[str, Any]:
+    def _describe(self) -> dict[str, Any]:
         return {"decoder": "checkpoint", "features": None}
 
-    def feed(
+    def _feed(
         self, resume: Cursor | None, stats: Stats, options: BatchOptions
     ) -> AbstractAsyncContextManager[AsyncIterator[Batch]]:
         checked, usual = Options.of({**options, "resume": resume, "stats": stats}, BatchOptions), Options()

@@ -39,7 +39,7 @@ def schema(
     decoder = survey.decoder()
     if as_json:
         observed = {"records": survey.records, "sampled": sampled, **_observed(survey)}
-        emit_json({**schema_document(make_decoder(decoder).describe()), "observed": observed})
+        emit_json({**schema_document(make_decoder(decoder)._describe()), "observed": observed})
     else:
         _report(survey, decoder, sampled)
     if len({name.removeprefix("sequence_") for name in survey.types}) > 1:

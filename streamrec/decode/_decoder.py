@@ -58,29 +58,29 @@ class Misfit(Exception):
 class Decoder(ABC):
     """Turns payloads into columns. It is reused, called from many threads at once, and pickles."""
 
-    runs_user_code: bool = False
-    one_row_per_record: bool = True
+    _runs_user_code: bool = False
+    _one_row_per_record: bool = True
 
     @abstractmethod
-    def decode(self, payloads: Bytes) -> dict[str, Column]:
+    def _decode(self, payloads: Bytes) -> dict[str, Column]:
         """The columns of `payloads`, which may be none. Raises `Misfit` for the first bad one."""
 
     @abstractmethod
-    def describe(self) -> dict[str, Any]:
+    def _describe(self) -> dict[str, Any]:
         """What this decoder reads and gives, as JSON."""
 
-    def decode_rows(self, payloads: Bytes) -> tuple[dict[str, Column], NDArray[np.int64] | None]:
+    def _decode_rows(self, payloads: Bytes) -> tuple[dict[str, Column], NDArray[np.int64] | None]:
         """The columns, and for each row the number of its payload (rising), or None if that is unknown."""
-        return self.decode(payloads), np.arange(len(payloads), dtype=np.int64)
+        return self._decode(payloads), np.arange(len(payloads), dtype=np.int64)
 
-    def misfits(self, payloads: Bytes) -> list[Misfit]:
+    def _misfits(self, payloads: Bytes) -> list[Misfit]:
         """Every bad payload, in order."""
         found = []
         start, window = 0, 16
         while start < len(payloads):
             # The window grows only over good rows, which keeps the work linear however many are bad.
             try:
-                self.decode(payloads[start : start + window])
+                self._decode(payloads[start : start + window])
             except Misfit as misfit:
                 misfit.row += start
                 found.append(misfit.with_traceback(None))
@@ -93,10 +93,10 @@ class Decoder(ABC):
 class Payloads(Decoder):
     """Decode nothing: the records' bytes are the column `payload`."""
 
-    def decode(self, payloads: Bytes) -> dict[str, Column]:
+    def _decode(self, payloads: Bytes) -> dict[str, Column]:
         return {"payload": payloads}
 
-    def describe(self) -> dict[str, Any]:
+    def _describe(self) -> dict[str, Any]:
         return {"decoder": "payloads", "features": None}
 
     def __repr__(self) -> str:
@@ -106,25 +106,25 @@ class Payloads(Decoder):
 class FunctionDecoder(Decoder):
     """A user's function from payloads to columns. Its own exceptions pass through."""
 
-    runs_user_code = True
-    one_row_per_record = False
+    _runs_user_code = True
+    _one_row_per_record = False
 
     def __init__(self, function: Callable[[Bytes], Mapping[str, Any]]) -> None:
         self._function = function
 
-    def decode(self, payloads: Bytes) -> dict[str, Column]:
+    def _decode(self, payloads: Bytes) -> dict[str, Column]:
         returned = self._function(payloads)
         if not isinstance(returned, Mapping):
             raise TypeError(f"a decoder returns a mapping of names to columns, not {type(returned).__name__}")
         return dict(Batch(returned))
 
-    def decode_rows(self, payloads: Bytes) -> tuple[dict[str, Column], NDArray[np.int64] | None]:
-        columns = self.decode(payloads)
+    def _decode_rows(self, payloads: Bytes) -> tuple[dict[str, Column], NDArray[np.int64] | None]:
+        columns = self._decode(payloads)
         row_for_row = bool(columns) and len(next(iter(columns.values()))) == len(payloads)
         return columns, np.arange(len(payloads), dtype=np.int64) if row_for_row else None
 
-    def misfits(self, payloads: Bytes) -> list[Misfit]:
+    def _misfits(self, payloads: Bytes) -> list[Misfit]:
         return []
 
-    def describe(self) -> dict[str, Any]:
+    def _describe(self) -> dict[str, Any]:
         return {"decoder": "function", "features": None}

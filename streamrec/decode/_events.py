@@ -34,7 +34,7 @@ class Events(MessageDecoder[list[EventRow]]):
     however it was written), `tensor` and `data` (the bytes of anything else, such as an image or a graph).
     """
 
-    one_row_per_record = False
+    _one_row_per_record = False
 
     def __init__(self, *, max_tensor_size: int = MAX_TENSOR_SIZE) -> None:
         super().__init__(max_tensor_size)
@@ -42,10 +42,10 @@ class Events(MessageDecoder[list[EventRow]]):
     def _parse(self, payload: memoryview, tensors: TensorReader) -> list[EventRow]:
         return event_rows(parse_event(bytes(payload)), tensors)
 
-    def decode(self, payloads: Bytes) -> dict[str, Column]:
-        return self.decode_rows(payloads)[0]
+    def _decode(self, payloads: Bytes) -> dict[str, Column]:
+        return self._decode_rows(payloads)[0]
 
-    def decode_rows(self, payloads: Bytes) -> tuple[dict[str, Column], NDArray[np.int64]]:
+    def _decode_rows(self, payloads: Bytes) -> tuple[dict[str, Column], NDArray[np.int64]]:
         events = self._parse_all(payloads)
         rows = [row for event in events for row in event]
         columns: dict[str, Column] = {
@@ -67,7 +67,7 @@ class Events(MessageDecoder[list[EventRow]]):
         counts = np.array([len(event) for event in events], np.int64)
         return columns, np.repeat(np.arange(len(events), dtype=np.int64), counts)
 
-    def describe(self) -> dict[str, Any]:
+    def _describe(self) -> dict[str, Any]:
         return {"decoder": "events", "features": None}
 
     def __repr__(self) -> str:

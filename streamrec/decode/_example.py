@@ -38,11 +38,11 @@ class _Plan(Decoder):
         self._checks_values = any(reader.checks_values for reader in self._readers)
         self._parser = _kernel.Parser([reader.wanted for reader in self._readers], sequences=sequences)
 
-    def decode(self, payloads: Bytes) -> dict[str, Column]:
+    def _decode(self, payloads: Bytes) -> dict[str, Column]:
         parsed = self._parser.parse(payloads._buffers, payloads._spans)
         if isinstance(parsed, Fault):
             if self._checks_values and parsed.row:
-                self.decode(payloads[: parsed.row])  # An earlier row may have a bad value.
+                self._decode(payloads[: parsed.row])  # An earlier row may have a bad value.
             raise self.explain(parsed, payloads)
         columns = dict(zip(self._names, parsed.values, strict=True))
         misfits = []
@@ -60,21 +60,21 @@ class _Plan(Decoder):
 
         return explain(fault, payloads[fault.row], self._by_name.get((fault.name, fault.stepped)))
 
-    def misfits(self, payloads: Bytes) -> list[Misfit]:
+    def _misfits(self, payloads: Bytes) -> list[Misfit]:
         found = []
         step = max(1, min(_SCREENED_ROWS, MAX_SPARSE_CELLS // (8 * len(self._readers) + 1)))
         for start in range(0, len(payloads), step):
             part = payloads if step >= len(payloads) else payloads[start : start + step]
             try:
-                self.decode(part)
+                self._decode(part)
             except Misfit:
-                for misfit in super().misfits(part):
+                for misfit in super()._misfits(part):
                     misfit.row += start
                     found.append(misfit)
         return found
 
-    def describe(self) -> dict[str, Any]:
-        return {"features": {reader.name: reader.spec.to_json() for reader in self._readers}}
+    def _describe(self) -> dict[str, Any]:
+        return {"features": {reader.name: reader.spec._to_json() for reader in self._readers}}
 
 
 class ExampleDecoder(Decoder):
@@ -90,33 +90,33 @@ class ExampleDecoder(Decoder):
         )
         self._plan = None if features is None or self._lists is None else self._plan_for((), ())
 
-    def decode(self, payloads: Bytes) -> dict[str, Column]:
+    def _decode(self, payloads: Bytes) -> dict[str, Column]:
         if self._plan is not None:
-            return self._plan.decode(payloads)
+            return self._plan._decode(payloads)
         found = self._survey(payloads)
         misfit = self._clash(payloads, found) or _too_sparse(payloads, found)
         if misfit is None or (found.faults and found.faults[0].row <= misfit.row):
             plan = self._plan_for(found.features, found.lists)
             if not found.faults:
-                return plan.decode(payloads)
+                return plan._decode(payloads)
             misfit = plan.explain(found.faults[0], payloads)
         if misfit.row:
-            self.decode(payloads[: misfit.row])  # An earlier row may be bad in a way that a survey misses.
+            self._decode(payloads[: misfit.row])  # An earlier row may be bad in a way that a survey misses.
         raise misfit
 
-    def misfits(self, payloads: Bytes) -> list[Misfit]:
+    def _misfits(self, payloads: Bytes) -> list[Misfit]:
         if self._plan is not None:
-            return self._plan.misfits(payloads)
+            return self._plan._misfits(payloads)
         found = self._survey(payloads)
         if self._shared_names(found):
-            return super().misfits(payloads)
+            return super()._misfits(payloads)
         # All rows are held to the kinds that came first, so that those which are left decode together.
         plan = self._plan_for(found.features, found.lists)
         misfits = [plan.explain(fault, payloads) for fault in found.faults]
         if not misfits:
-            return plan.misfits(payloads)
+            return plan._misfits(payloads)
         rest = sorted(set(range(len(payloads))) - {misfit.row for misfit in misfits})
-        for misfit in plan.misfits(payloads.take(rest)):
+        for misfit in plan._misfits(payloads.take(rest)):
             misfit.row = rest[misfit.row]
             misfits.append(misfit)
         return sorted(misfits, key=lambda misfit: misfit.row)
@@ -142,7 +142,7 @@ class ExampleDecoder(Decoder):
             row, name, f"{name!r} is both a feature and a feature list; give specs that name one of them"
         )
 
-    def describe(self) -> dict[str, Any]:
+    def _describe(self) -> dict[str, Any]:
         return {"decoder": "example", "features": describe_specs(self._features)}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -160,7 +160,7 @@ def _take_first(misfits: list[Misfit]) -> Misfit:
 
 
 def describe_specs(specs: Specs | None) -> dict[str, Any] | None:
-    return None if specs is None else {name: spec.to_json() for name, spec in specs.items()}
+    return None if specs is None else {name: spec._to_json() for name, spec in specs.items()}
 
 
 _VAR_LEN = {kind.value: VarLen(STORED_DTYPES[kind]) for kind in Kind}

@@ -38,8 +38,8 @@ class FeatureReader:
     def __init__(self, name: str, spec: Spec, stepped: bool) -> None:
         self.name = name
         self.spec = spec
-        self._dtype = spec.numpy_dtype
-        kind = Kind[spec.kind.upper()]
+        self._dtype = spec._numpy_dtype
+        kind = Kind[spec._kind.upper()]
         self._holds_strings = kind == Kind.BYTES
         holds_array = isinstance(spec, Raw | Serialized)
         self.checks_values = holds_array or spec.dtype != STORED_DTYPES[kind]
@@ -49,7 +49,7 @@ class FeatureReader:
         default = b""
         if isinstance(spec, Nullable):
             absence = Absence.NULL_IF_EMPTY
-        elif isinstance(spec, Fixed) and (values := spec.default_values()) is not None:
+        elif isinstance(spec, Fixed) and (values := spec._default_values()) is not None:
             if spec.dtype in ("float64", "uint64"):  # The stored type may not hold the default exactly.
                 absence, self._late_default = Absence.NULL, values.reshape(spec.shape)
             else:
@@ -137,7 +137,7 @@ class FeatureReader:
         from streamrec.decode._tensors import Tensors
 
         try:
-            return Tensors(self.spec.dtype, shape).decode(protos)["tensor"]
+            return Tensors(self.spec.dtype, shape)._decode(protos)["tensor"]
         except Misfit as misfit:
             if misfit.option:
                 reason = f"its tensors repeat values to fill more than the limit of {misfit.limit} bytes"

@@ -80,7 +80,7 @@ class Survey:
         """Take in records of the file `path`."""
         self.records += len(payloads)
         try:
-            columns: dict[str, Any] = self._examples.decode(payloads)
+            columns: dict[str, Any] = self._examples._decode(payloads)
         except Misfit:
             columns = {}
         if not columns:

@@ -135,7 +135,7 @@ def _spec_from_json(entry: Any) -> Spec:
             raise ValueError(f'"{required}" is missing')
     arguments = {key: entry[key] for key in keys if key in entry}
     if "default" in arguments:
-        arguments["default"] = _default_from_json(entry["default"], VarLen(entry["dtype"]).kind == "float")
+        arguments["default"] = _default_from_json(entry["default"], VarLen(entry["dtype"])._kind == "float")
     return spec_type(**arguments)
 
 

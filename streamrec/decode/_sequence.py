@@ -31,8 +31,8 @@ class SequenceExample(ExampleDecoder):
             )
         super().__init__(context, sequence)
 
-    def describe(self) -> dict[str, Any]:
-        return {**super().describe(), "decoder": "sequence_example", "sequence": describe_specs(self._lists)}
+    def _describe(self) -> dict[str, Any]:
+        return {**super()._describe(), "decoder": "sequence_example", "sequence": describe_specs(self._lists)}
 
     def __repr__(self) -> str:
         return f"SequenceExample(context={self._features!r}, sequence={self._lists!r})"

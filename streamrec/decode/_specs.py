@@ -71,7 +71,7 @@ class Spec:
 
     dtype: str
     """The column's type: "bytes", "string" or the name of a numpy type."""
-    kind: Kind
+    _kind: Kind
     """The list that the Example stores: "int64", "float" or "bytes"."""
 
     def _set(self, **fields: Any) -> None:
@@ -82,15 +82,15 @@ class Spec:
         if name.startswith("complex"):
             raise ValueError(f"an Example has no list of {name}: use Raw or Serialized")
         self._set(
-            dtype=name, kind="bytes" if name in _TEXT_TYPES else "float" if "float" in name else "int64"
+            dtype=name, _kind="bytes" if name in _TEXT_TYPES else "float" if "float" in name else "int64"
         )
 
     @property
-    def numpy_dtype(self) -> np.dtype[Any]:
+    def _numpy_dtype(self) -> np.dtype[Any]:
         """The numpy type of the values; `object` for bytes and strings."""
         return np.dtype(object) if self.dtype in _TEXT_TYPES else numpy_dtype(self.dtype)
 
-    def to_json(self) -> dict[str, Any]:
+    def _to_json(self) -> dict[str, Any]:
         """This spec as it stands in a schema file."""
         described: dict[str, Any] = {"spec": type(self).__name__, "dtype": self.dtype}
         if (shape := getattr(self, "shape", None)) is not None:
@@ -106,7 +106,7 @@ class Spec:
         raise AttributeError(f"{type(self).__name__} is immutable")
 
     def __eq__(self, other: object) -> bool:
-        return self.to_json() == other.to_json() if isinstance(other, Spec) else NotImplemented
+        return self._to_json() == other._to_json() if isinstance(other, Spec) else NotImplemented
 
     def __hash__(self) -> int:
         return hash((type(self).__name__, self.dtype, getattr(self, "shape", None)))
@@ -144,13 +144,13 @@ class Fixed(Spec):
             return values[0]
         return _frozen(np.array(values, object).reshape(self.shape).tolist())
 
-    def default_values(self) -> NDArray[Any] | None:
+    def _default_values(self) -> NDArray[Any] | None:
         """The default as a flat array of one row's values; byte strings are `bytes` objects."""
         if self.default is None:
             return None
         values = np.asarray(self.default, object).ravel().tolist()
         values = [value.encode() if isinstance(value, str) else value for value in values]
-        return np.broadcast_to(np.array(values, self.numpy_dtype), math.prod(self.shape)).copy()
+        return np.broadcast_to(np.array(values, self._numpy_dtype), math.prod(self.shape)).copy()
 
 
 class Nullable(Spec):
@@ -176,7 +176,7 @@ class Raw(Spec):
     shape: tuple[int, ...]
 
     def __init__(self, dtype: Any, shape: Any) -> None:
-        self._set(dtype=_dtype_name(dtype), kind="bytes", shape=_checked_shape(shape))
+        self._set(dtype=_dtype_name(dtype), _kind="bytes", shape=_checked_shape(shape))
         if self.dtype in _TEXT_TYPES:
             raise ValueError(
                 f"Raw needs a numeric dtype; for the bytes as they are, use Fixed({self.dtype!r})"
@@ -193,7 +193,7 @@ class Serialized(Spec):
 
     def __init__(self, dtype: Any, shape: Any = None) -> None:
         self._set(
-            dtype=_dtype_name(dtype), kind="bytes", shape=None if shape is None else _checked_shape(shape)
+            dtype=_dtype_name(dtype), _kind="bytes", shape=None if shape is None else _checked_shape(shape)
         )
 
 
@@ -214,13 +214,13 @@ def checked_features(features: Any, what: str = "features") -> dict[str, Spec]:
 def _checked_value(value: Any, spec: Spec) -> Any:
     value = value.item() if isinstance(value, np.generic) else value
     try:
-        if spec.kind == "bytes" and isinstance(value, str | bytes):
+        if spec._kind == "bytes" and isinstance(value, str | bytes):
             stored = value.encode() if isinstance(value, str) else value
             return stored if spec.dtype == "bytes" else stored.decode()
-        if spec.kind == "float" and isinstance(value, int | float):
+        if spec._kind == "float" and isinstance(value, int | float):
             return float(value)
-        if spec.kind == "int64" and isinstance(value, int | float):
-            kept = np.array(int(value)).astype(spec.numpy_dtype).item()
+        if spec._kind == "int64" and isinstance(value, int | float):
+            kept = np.array(int(value)).astype(spec._numpy_dtype).item()
             if kept == value:
                 return kept
     except (ValueError, OverflowError):

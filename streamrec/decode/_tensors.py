@@ -80,7 +80,7 @@ class MessageDecoder(Decoder, Generic[_T]):
             parsed.append(outcome)
         return parsed
 
-    def misfits(self, payloads: Bytes) -> list[Misfit]:
+    def _misfits(self, payloads: Bytes) -> list[Misfit]:
         return [outcome for outcome in self._outcomes(payloads) if isinstance(outcome, Misfit)]
 
 
@@ -98,7 +98,7 @@ class Tensors(MessageDecoder[NDArray[Any]]):
         if dtype is None and shape is not None:
             raise ValueError("Tensors needs a dtype along with a shape")
         self._spec = None if dtype is None else Serialized(dtype, shape)
-        self._dtype = None if self._spec is None else self._spec.numpy_dtype
+        self._dtype = None if self._spec is None else self._spec._numpy_dtype
 
     def _parse(self, payload: memoryview, tensors: TensorReader) -> NDArray[Any]:
         message, content = parse_tensor(payload)
@@ -121,11 +121,11 @@ class Tensors(MessageDecoder[NDArray[Any]]):
                 raise DecodeError("expected UTF-8 strings, found other bytes; use dtype 'bytes'") from None
         return array
 
-    def decode(self, payloads: Bytes) -> dict[str, Column]:
+    def _decode(self, payloads: Bytes) -> dict[str, Column]:
         if self._spec is None or self._spec.shape is None:
             return {"tensor": Arrays(map(writable, self._parse_all(payloads)), self._dtype)}
         if payloads:
-            alike = None if self._spec.numpy_dtype.kind == "O" else self._stack_if_alike(payloads)
+            alike = None if self._spec._numpy_dtype.kind == "O" else self._stack_if_alike(payloads)
             return {"tensor": as_column(np.stack(self._parse_all(payloads))) if alike is None else alike}
         dtype = str if self._spec.dtype == "string" else self._dtype
         return {"tensor": as_column(np.empty((0, *self._spec.shape), dtype))}
@@ -144,8 +144,8 @@ class Tensors(MessageDecoder[NDArray[Any]]):
         data, _ = _kernel.gather(buffers, np.add(spans, (0, start, -start)))
         return from_stored(data, type_of_dtype(first.dtype)).reshape(len(payloads), *first.shape)
 
-    def describe(self) -> dict[str, Any]:
-        return {"decoder": "tensors", "features": self._spec and {"tensor": self._spec.to_json()}}
+    def _describe(self) -> dict[str, Any]:
+        return {"decoder": "tensors", "features": self._spec and {"tensor": self._spec._to_json()}}
 
     def __repr__(self) -> str:
         return "Tensors()" if self._spec is None else repr(self._spec).replace("Serialized", "Tensors", 1)

@@ -62,11 +62,11 @@ class Assembler:
         options, decoder = self._options, self._decoder
         runs = [step for step in plan.steps if isinstance(step, Rows)]
         if options.provenance:
-            columns, records = decoder.decode_rows(_payloads(runs))
+            columns, records = decoder._decode_rows(_payloads(runs))
             columns = _with_provenance(columns, runs, records)
         else:
-            columns = decoder.decode(_payloads(runs))
-        rows = plan.rows if decoder.one_row_per_record else len(next(iter(columns.values()), ()))
+            columns = decoder._decode(_payloads(runs))
+        rows = plan.rows if decoder._one_row_per_record else len(next(iter(columns.values()), ()))
         seed = batch_seed(self._seed, plan.start)
         batch = Batch(columns, rows, seed=seed)
         if options.transform:

@@ -17,19 +17,19 @@ from streamrec.storage._source import Source
 
 
 class BatchSource(ABC):
-    replayable: bool = True
+    _replayable: bool = True
 
     @abstractmethod
-    def describe(self) -> dict[str, Any]:
+    def _describe(self) -> dict[str, Any]:
         """The columns that it gives, as JSON."""
 
     @abstractmethod
-    def feed(
+    def _feed(
         self, resume: Cursor | None, stats: Stats, options: BatchOptions
     ) -> AbstractAsyncContextManager[AsyncIterator[Batch]]:
         """The batches after `resume`. One with no rows only moves the cursor; a cancelled wait loses none."""
 
-    def would_list(self, destination: str) -> bool:
+    def _would_list(self, destination: str) -> bool:
         """Whether files written to `destination` would be read as input. Blocking."""
         return False
 
@@ -42,16 +42,16 @@ class RecordSource(BatchSource):
         self._latest: BatchStream | None = None
 
     @property
-    def replayable(self) -> bool:  # type: ignore[override]
+    def _replayable(self) -> bool:  # type: ignore[override]
         return self._latest is None or self._latest._is_replayable
 
-    def describe(self) -> dict[str, Any]:
-        return self._decoder.describe()
+    def _describe(self) -> dict[str, Any]:
+        return self._decoder._describe()
 
-    def feed(self, resume: Cursor | None, stats: Stats, options: BatchOptions) -> BatchStream:
+    def _feed(self, resume: Cursor | None, stats: Stats, options: BatchOptions) -> BatchStream:
         checked = Options.of({**options, "resume": resume, "stats": stats}, BatchOptions)
         self._latest = BatchStream(self._source, checked, self._decoder, for_sink=True)
         return self._latest
 
-    def would_list(self, destination: str) -> bool:
+    def _would_list(self, destination: str) -> bool:
         return self._source.would_list(destination)

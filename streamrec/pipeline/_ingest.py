@@ -73,7 +73,7 @@ async def ingest(
             raise ValueError(f"{type(sink).__name__} keeps its cursor in its destination; leave out state")
         name = folder = sink.destination
         if decoder is None and not isinstance(source, BatchSource):
-            decoder = sink.default_decoder()
+            decoder = sink._default_decoder()
     elif state is not None:
         destination = open_destination(state)
         sink, folder = SinkWithState(sink, destination), destination.path
@@ -100,6 +100,6 @@ async def ingest(
         timeout=sink_timeout,
         retries=sink_retries,
     )
-    with sink.reserved() if isinstance(sink, LoggedSink) else contextlib.nullcontext():
+    with sink._reserved() if isinstance(sink, LoggedSink) else contextlib.nullcontext():
         await job.run()
     return job.stats

@@ -115,7 +115,7 @@ class Job:
                 return None
 
     async def _attempt(self, attempt: int) -> None:
-        context = SinkContext(self.source.describe(), attempt)
+        context = SinkContext(self.source._describe(), attempt)
         with self._until_stop() as opening:
             if self.folder is not None and not self._has_read:
                 await self._refuse_own_output(self.folder)
@@ -125,7 +125,7 @@ class Job:
         self._reopened(stored)
         resume = await self.first_cursor() if self._committed is None else self._committed
         failure = None
-        async with self.source.feed(resume, self.stats, self.options) as batches:
+        async with self.source._feed(resume, self.stats, self.options) as batches:
             try:
                 await self._pump(batches, resume)
             except Exception as error:
@@ -140,7 +140,7 @@ class Job:
 
     async def _refuse_own_output(self, folder: str) -> None:
         try:
-            is_listed = await io_pool.run(self.source.would_list, folder)
+            is_listed = await io_pool.run(self.source._would_list, folder)
         except OSError as error:  # An outage at the start is waited out like any other.
             raise _SinkFailed(error) from None
         if is_listed:
@@ -215,7 +215,7 @@ class Job:
         retryable = self.sink.is_retryable(error) or (full and self.options.get("follow", False))
         if not retryable or (self.retries is not None and self._failures >= self.retries):
             raise error
-        if self._has_read and not self.source.replayable:
+        if self._has_read and not self.source._replayable:
             reason = f"the sink failed ({message}), and a pipe or iterable cannot be replayed"
             raise SinkError(reason, path=self.name) from error
         if self._failures:

@@ -110,7 +110,7 @@ class Pump:
         start = 0
         if decoder := self._flow.screen:
             payloads = Bytes._view(chunk.buffers, chunk.spans)
-            for misfit in await self._flow.workers.run(decoder.misfits, payloads):
+            for misfit in await self._flow.workers.run(decoder._misfits, payloads):
                 self._queue(chunk.cut(start, misfit.row))
                 start = misfit.row + 1
                 path, offset, index = chunk.locate(misfit.row)

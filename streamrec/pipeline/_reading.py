@@ -50,7 +50,7 @@ class Flow:
         self.policy = Policy(options.io_timeout, options.io_retries, self._count_retry)
         # Records that would not decode are weeded out before batches are cut, so that those stay full.
         self.screen = (
-            decoder if decoder and options.on_error != "raise" and not decoder.runs_user_code else None
+            decoder if decoder and options.on_error != "raise" and not decoder._runs_user_code else None
         )
         self.origin = Place(options.offset, numbered=options.offset == 0)
         self.takes_offers = False  # The next stage runs sprints itself.

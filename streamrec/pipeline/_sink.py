@@ -83,7 +83,7 @@ class LoggedSink(Sink):
     _is_reserved = False
 
     @contextlib.contextmanager
-    def reserved(self) -> Iterator[None]:
+    def _reserved(self) -> Iterator[None]:
         """Keep other jobs from this object: its lock would not tell them apart."""
         if self._is_reserved:
             raise SinkError("another writer is using this sink", path=self.destination)
@@ -93,7 +93,7 @@ class LoggedSink(Sink):
         finally:
             self._is_reserved = False
 
-    def default_decoder(self) -> Any:
+    def _default_decoder(self) -> Any:
         """The decoder to use when the job names none."""
         return None
 

@@ -103,7 +103,7 @@ class SourceStream(Stream[_T]):
     def __init__(
         self, source: Source, options: Options, decoder: Decoder | None = None, *, ledger: bool = False
     ) -> None:
-        self._runs_user_code = bool(options.transform or (decoder and decoder.runs_user_code))
+        self._runs_user_code = bool(options.transform or (decoder and decoder._runs_user_code))
         # A short queue keeps buffers warm, but users' functions take uneven times and need a longer one.
         spare = options.workers + 1 if self._runs_user_code else max(2, options.workers // 2)
         super().__init__(options.memory_limit - options.read_ahead, options.workers + spare)

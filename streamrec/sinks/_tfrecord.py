@@ -36,7 +36,7 @@ class TFRecord(PartSink):
         super().__init__(dest, _FORMATS[self._compression], **options)
         self._copies = False
 
-    def default_decoder(self) -> Payloads:
+    def _default_decoder(self) -> Payloads:
         return Payloads()
 
     def _admit(self, batch: Batch, columns: ColumnSet, schema: Mapping[str, Any]) -> Batch:

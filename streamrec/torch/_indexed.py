@@ -78,7 +78,7 @@ class IndexedDataset(torch.utils.data.Dataset[Any]):
             with copy.copy(self._files[home]) as file:
                 payloads[rows] = np.fromiter(file.take(numbers[rows].tolist()), object, len(rows))
         try:
-            batch = Batch(self._decoder.decode(Bytes(payloads)))
+            batch = Batch(self._decoder._decode(Bytes(payloads)))
         except Misfit as misfit:
             file, number = self._files[homes[misfit.row]], int(numbers[misfit.row])
             raise misfit.to_error(file.path, file._frame(number)[0], number) from None

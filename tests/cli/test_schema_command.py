@@ -60,7 +60,7 @@ def test_sequences(tmp_path):
     wanted = sr.SequenceExample(
         {"id": sr.Fixed("int64")}, {"words": sr.VarLen("bytes"), "xy": sr.Fixed("float32", (2,))}
     )
-    assert inferred(tmp_path, path).describe() == printed(path, "decoder").describe() == wanted.describe()
+    assert inferred(tmp_path, path)._describe() == printed(path, "decoder")._describe() == wanted._describe()
     assert "'xy' is both a feature and a feature list" in run("schema", path).stderr
 
 

@@ -52,7 +52,7 @@ def test_every_width_of_value_and_of_length():
 def test_arrays_keep_their_shapes():
     arrays = [np.ones((2, 3)), np.zeros((1, 2))]
     for column in (arrays, sr.Arrays(arrays)):
-        decoded = ExampleDecoder({"a": sr.Serialized("float64")}).decode(sr.encode_examples({"a": column}))
+        decoded = ExampleDecoder({"a": sr.Serialized("float64")})._decode(sr.encode_examples({"a": column}))
         assert decoded["a"].tolist() == [array.tolist() for array in arrays]
 
 
@@ -60,8 +60,8 @@ def test_decoded_batches_survive_a_round_trip():
     for seed in range(25):
         case = Case(seed)
         decoder = ExampleDecoder(case.all_features)
-        batch = sr.Batch(decoder.decode(sr.Bytes(case.written_by(example))))
-        assert as_lists(decoder.decode(sr.encode_examples(batch))) == case.right_columns(
+        batch = sr.Batch(decoder._decode(sr.Bytes(case.written_by(example))))
+        assert as_lists(decoder._decode(sr.encode_examples(batch))) == case.right_columns(
             case.all_features, {}
         )
 
@@ -114,9 +114,9 @@ def test_decoded_sequences_survive_a_round_trip():
     for seed in range(25):
         case = Case(seed, sequences=True)
         decoder = sr.SequenceExample(case.all_features, case.all_lists)
-        context = decoder.decode(sr.Bytes(case.written_by(example)))
+        context = decoder._decode(sr.Bytes(case.written_by(example)))
         sequence = {name: context.pop(name) for name in case.all_lists}
-        again = decoder.decode(sr.encode_examples(context, sequence=sequence))
+        again = decoder._decode(sr.encode_examples(context, sequence=sequence))
         assert as_lists(again) == case.right_columns(case.all_features, case.all_lists)
 
 

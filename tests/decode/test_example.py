@@ -24,12 +24,12 @@ def rows_of(*features):
 
 
 def column(spec, *features):
-    return ExampleDecoder({"a": spec}).decode(rows_of(*features))["a"]
+    return ExampleDecoder({"a": spec})._decode(rows_of(*features))["a"]
 
 
 def refusal(features, payloads):
     with pytest.raises(Misfit) as caught:
-        ExampleDecoder(features).decode(sr.Bytes(payloads))
+        ExampleDecoder(features)._decode(sr.Bytes(payloads))
     return caught.value
 
 
@@ -55,9 +55,9 @@ def test_every_string_of_a_list_is_returned():
 
 def test_arrays_are_writable_and_outlive_later_batches():
     decoder = ExampleDecoder({"a": sr.Fixed("int64", (2,))})
-    first = decoder.decode(rows_of(*[ints(1, 2)] * 100))["a"]
+    first = decoder._decode(rows_of(*[ints(1, 2)] * 100))["a"]
     assert first.flags.writeable and first.flags.c_contiguous and first.flags.aligned
-    decoder.decode(rows_of(*[ints(3, 4)] * 100))
+    decoder._decode(rows_of(*[ints(3, 4)] * 100))
     assert first.tolist() == [[1, 2]] * 100
 
 
@@ -73,7 +73,7 @@ def test_arrays_are_writable_and_outlive_later_batches():
 def test_no_rows(spec, shape):
     assert column(spec).shape == shape
     assert column(sr.VarLen("bytes")).row_splits.tolist() == [0]
-    assert ExampleDecoder(None).decode(sr.Bytes()) == {}
+    assert ExampleDecoder(None)._decode(sr.Bytes()) == {}
 
 
 @pytest.mark.parametrize(
@@ -125,7 +125,7 @@ def test_a_misfit_names_its_row_and_feature_and_what_was_found(spec, good, bad, 
     misfit = refusal({"a": spec}, payloads)
     assert (misfit.row, misfit.feature) == (70, "a")
     assert misfit.reason.startswith("feature 'a': ") and reason in misfit.reason
-    assert [found.row for found in ExampleDecoder({"a": spec}).misfits(payloads)] == [70, 72]
+    assert [found.row for found in ExampleDecoder({"a": spec})._misfits(payloads)] == [70, 72]
 
 
 def test_the_first_bad_row_is_refused_whatever_its_column_or_problem():
@@ -139,7 +139,7 @@ def test_the_first_bad_row_is_refused_whatever_its_column_or_problem():
 
 def test_misfits_are_found_far_into_a_bundle():
     payloads = rows_of(*[ints(1)] * 4095, None, None, ints(1), None)
-    assert [misfit.row for misfit in ExampleDecoder({"a": sr.Fixed("int64")}).misfits(payloads)] == [
+    assert [misfit.row for misfit in ExampleDecoder({"a": sr.Fixed("int64")})._misfits(payloads)] == [
         4095,
         4096,
         4098,
@@ -172,13 +172,13 @@ def test_feature_lists_are_never_dropped_in_silence():
     record = example({"id": ints(1)}, {"steps": [ints(2)]})
     for features in (None, {"steps": sr.VarLen("int64")}, {"steps": sr.Fixed("int64", default=0)}):
         assert "read it with SequenceExample(" in refusal(features, [record]).reason
-    assert as_lists(ExampleDecoder({"id": sr.Fixed("int64")}).decode(sr.Bytes([record]))) == {"id": [1]}
-    assert as_lists(ExampleDecoder(None).decode(sr.Bytes([example({"id": ints(1)}, {})]))) == {"id": [[1]]}
+    assert as_lists(ExampleDecoder({"id": sr.Fixed("int64")})._decode(sr.Bytes([record]))) == {"id": [1]}
+    assert as_lists(ExampleDecoder(None)._decode(sr.Bytes([example({"id": ints(1)}, {})]))) == {"id": [[1]]}
 
 
 def test_no_spec_gives_every_feature_that_has_a_kind():
     records = [example({"z": ints(), "none": None, "s": None}), b"", example({"s": strings(b"x")})]
-    columns = ExampleDecoder(None).decode(sr.Bytes(records))
+    columns = ExampleDecoder(None)._decode(sr.Bytes(records))
     assert list(as_lists(columns).items()) == [("s", [[], [], [b"x"]]), ("z", [[], [], []])]
     assert columns["z"].values.dtype == np.int64
 
@@ -191,13 +191,13 @@ def test_no_spec_holds_rows_to_the_first_kind():
         40,
         "a",
     ) and "expected int64 values, found float32" in misfit.reason
-    assert [misfit.row for misfit in ExampleDecoder(None).misfits(sr.Bytes(records))] == [*range(40, 80), 81]
+    assert [misfit.row for misfit in ExampleDecoder(None)._misfits(sr.Bytes(records))] == [*range(40, 80), 81]
 
 
 def test_an_unknown_field_beside_any_value_does_not_make_a_record_foreign():
     record = field(9) + example({"a": ints(1), "b": ints(2)})
-    assert as_lists(ExampleDecoder(None).decode(sr.Bytes([record]))) == {"a": [[1]], "b": [[2]]}
-    assert ExampleDecoder(None).decode(sr.Bytes([record + example({"a": None, "b": None})])) == {}
+    assert as_lists(ExampleDecoder(None)._decode(sr.Bytes([record]))) == {"a": [[1]], "b": [[2]]}
+    assert ExampleDecoder(None)._decode(sr.Bytes([record + example({"a": None, "b": None})])) == {}
 
 
 def test_no_spec_refuses_a_name_that_is_not_utf8():
@@ -246,7 +246,7 @@ def test_large_strings_stay_in_place_and_small_ones_do_not_pin_them(kernel):
     large = strings(b"i" * 9000)
     records = [{"image": large, "name": strings(b"n")}, {"name": strings(b""), "mask": large}]
     payloads = sr.Bytes(map(example, records))
-    columns = ExampleDecoder(features).decode(payloads)
+    columns = ExampleDecoder(features)._decode(payloads)
     assert as_lists(columns) == {
         "image": [b"i" * 9000, b"none"],
         "name": [b"n", b""],
@@ -259,11 +259,11 @@ def test_large_strings_stay_in_place_and_small_ones_do_not_pin_them(kernel):
 
 def test_many_features_are_read_up_to_a_limit():
     wide = example({f"f{i}": ints(i) for i in range(3000)})
-    assert as_lists(ExampleDecoder(None).decode(sr.Bytes([wide] * 2))) == {
+    assert as_lists(ExampleDecoder(None)._decode(sr.Bytes([wide] * 2))) == {
         f"f{i}": [[i], [i]] for i in range(3000)
     }
     too_wide = field(1, *(b"\x0a\x08\x0a\x06%06d" % i for i in range(MAX_FEATURES + 1)))
-    (misfit,) = ExampleDecoder(None).misfits(sr.Bytes([too_wide, example({"a": ints(1)})]))
+    (misfit,) = ExampleDecoder(None)._misfits(sr.Bytes([too_wide, example({"a": ints(1)})]))
     assert (misfit.row, misfit.error_type, misfit.limit) == (0, sr.LimitError, MAX_FEATURES)
 
 
@@ -276,11 +276,11 @@ def test_empty_records_cannot_demand_splits_for_every_feature(monkeypatch):
 @pytest.mark.parametrize("features", [None, {"a": sr.VarLen("int64")}])
 def test_a_decoder_pickles_and_serves_many_threads(features):
     decoder = pickle.loads(pickle.dumps(ExampleDecoder(features)))
-    assert decoder.describe() == {
+    assert decoder._describe() == {
         "decoder": "example",
-        "features": features and {"a": features["a"].to_json()},
+        "features": features and {"a": features["a"]._to_json()},
     }
     batches = [sr.Bytes([example({"a": ints(*[i] * 100)})] * 200) for i in range(12)]
     with ThreadPoolExecutor(4) as pool:
-        for i, columns in enumerate(pool.map(decoder.decode, batches)):
+        for i, columns in enumerate(pool.map(decoder._decode, batches)):
             assert columns["a"].values.tolist() == [i] * 20_000

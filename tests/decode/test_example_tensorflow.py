@@ -42,7 +42,7 @@ def named(specs):
 def assert_every_kernel_gives(right, make_decoder, records):
     for name in KERNELS:
         with use_kernel(name):
-            assert as_lists(make_decoder().decode(sr.Bytes(records))) == right, name
+            assert as_lists(make_decoder()._decode(sr.Bytes(records))) == right, name
 
 
 @pytest.mark.parametrize("seed", range(100, 140))
@@ -54,7 +54,7 @@ def test_parse_example(tf, seed):
     right = tf_lists(tf.io.parse_example(records, tf_specs))
     assert_every_kernel_gives(right, lambda: ExampleDecoder(features), records)
 
-    columns = ExampleDecoder(features).decode(sr.Bytes(records))
+    columns = ExampleDecoder(features)._decode(sr.Bytes(records))
     for name in KERNELS:
         with use_kernel(name):
             assert tf_lists(tf.io.parse_example(sr.encode_examples(columns).tolist(), tf_specs)) == right
@@ -131,7 +131,7 @@ def test_corpus(corpus, expected, name):
             payloads = payloads_in(corpus / path, right["compression"])
             if "features" not in right:
                 with pytest.raises(Misfit, match=r"SequenceExample\(|Events\(|Payloads\("):
-                    ExampleDecoder(None).decode(payloads[:100])
+                    ExampleDecoder(None)._decode(payloads[:100])
                 continue
             found = {
                 feature: {
@@ -139,7 +139,7 @@ def test_corpus(corpus, expected, name):
                     "values": digest(column.values),
                     "row_lengths": digest(column.row_lengths()),
                 }
-                for feature, column in ExampleDecoder(None).decode(payloads).items()
+                for feature, column in ExampleDecoder(None)._decode(payloads).items()
             }
             assert found == right["features"], path
 

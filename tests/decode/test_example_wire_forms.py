@@ -39,7 +39,7 @@ def holding(*feature_fields):
 
 def read(payload, spec=None):
     decoder = ExampleDecoder({"a": spec or sr.VarLen("int64")})
-    return decoder.decode(payloads_of([payload], apart=True))["a"].tolist()[0]
+    return decoder._decode(payloads_of([payload], apart=True))["a"].tolist()[0]
 
 
 @functools.cache
@@ -58,18 +58,18 @@ def test_random_records_in_random_forms(kernel, sequences):
             sr.SequenceExample(case.features, case.sequence) if sequences else ExampleDecoder(case.features)
         )
         right = case.right_columns(case.features, case.sequence)
-        assert as_lists(decoder.decode(payloads)) == right, seed
+        assert as_lists(decoder._decode(payloads)) == right, seed
         cut = seed % len(records)
-        assert as_lists(decoder.decode(payloads[cut:])) == {name: rows[cut:] for name, rows in right.items()}
+        assert as_lists(decoder._decode(payloads[cut:])) == {name: rows[cut:] for name, rows in right.items()}
 
         discovering = sr.SequenceExample() if sequences else ExampleDecoder(None)
-        if misfits := discovering.misfits(payloads):
+        if misfits := discovering._misfits(payloads):
             # Unknown fields and no values at all: that is another type of message.
             assert not any(
                 any({**case.records[m.row], **(case.lists[m.row] or {})}.values()) for m in misfits
             )
         else:
-            assert as_lists(discovering.decode(payloads)) == case.right_columns_with_no_spec(), seed
+            assert as_lists(discovering._decode(payloads)) == case.right_columns_with_no_spec(), seed
 
 
 def test_protobuf_reads_those_forms_alike():
@@ -153,7 +153,7 @@ def test_no_cut_of_a_record_is_taken_from_the_bytes_after_it(kernel):
         buffer = np.frombuffer(record + shortened + bytes(64), np.uint8)
         payloads = sr.Bytes._view((buffer,), np.array([*whole, (0, len(record), cut)]))
         between_entries = cut in (14, 30)
-        assert [misfit.row for misfit in decoder.misfits(payloads)] == ([] if between_entries else [40]), cut
+        assert [misfit.row for misfit in decoder._misfits(payloads)] == ([] if between_entries else [40]), cut
 
 
 @pytest.mark.parametrize("writers", [2, 8, 20])
@@ -162,7 +162,7 @@ def test_records_of_several_writers_mixed(kernel, writers):
     orders = [rng.sample("abcdef", rng.randint(4, 6)) for _ in range(writers)]
     rows = [{name: rng.randrange(1000) for name in rng.choice(orders)} for _ in range(500)]
     records = [example({name: ints(value) for name, value in row.items()}) for row in rows]
-    columns = ExampleDecoder(dict.fromkeys("abcde", sr.Fixed("int64", default=-1))).decode(sr.Bytes(records))
+    columns = ExampleDecoder(dict.fromkeys("abcde", sr.Fixed("int64", default=-1)))._decode(sr.Bytes(records))
     for name, column in columns.items():
         assert column.tolist() == [row.get(name, -1) for row in rows]
 
@@ -175,5 +175,5 @@ def test_varints_of_every_width_at_every_place(kernel):
     rows += [random_values(rng, "int64", count) for count in [*range(150), 5000, 5000]]
     records = [example({"a": ("int64", values)}) for values in rows]
     for apart in (False, True):
-        column = ExampleDecoder({"a": sr.VarLen("int64")}).decode(payloads_of(records, apart))["a"]
+        column = ExampleDecoder({"a": sr.VarLen("int64")})._decode(payloads_of(records, apart))["a"]
         assert column.tolist() == rows

@@ -27,7 +27,7 @@ def steps_of(*rows):
 
 def refusal(decoder, payloads):
     with pytest.raises(Misfit) as caught:
-        decoder.decode(payloads)
+        decoder._decode(payloads)
     return caught.value
 
 
@@ -35,18 +35,18 @@ def test_context_and_two_feature_lists():
     decoder = sr.SequenceExample(
         {"id": sr.Fixed("int64")}, {"xy": sr.Fixed("float32", 2), "words": sr.VarLen("string")}
     )
-    columns = pickle.loads(pickle.dumps(decoder)).decode(CLIPS)
+    columns = pickle.loads(pickle.dumps(decoder))._decode(CLIPS)
     assert as_lists(columns) == {"id": [1, 2], "xy": [[[1, 2], [3, 4]], []], "words": [[["a", "b"], []], []]}
     assert columns["xy"].values.shape == (2, 2) and columns["xy"].row_splits.tolist() == [0, 2, 2]
-    assert as_lists(decoder.decode(CLIPS[:0])) == {"id": [], "xy": [], "words": []}
-    assert decoder.describe()["sequence"]["words"] == sr.VarLen("string").to_json()
+    assert as_lists(decoder._decode(CLIPS[:0])) == {"id": [], "xy": [], "words": []}
+    assert decoder._describe()["sequence"]["words"] == sr.VarLen("string")._to_json()
 
 
 def test_none_means_everything_and_an_empty_mapping_nothing():
-    assert list(sr.SequenceExample().decode(CLIPS)) == ["id", "words", "xy"]
-    assert list(sr.SequenceExample({}).decode(CLIPS)) == ["words", "xy"]
-    assert as_lists(sr.SequenceExample(sequence={}).decode(CLIPS)) == {"id": [[1], [2]]}
-    assert sr.SequenceExample().describe() == {
+    assert list(sr.SequenceExample()._decode(CLIPS)) == ["id", "words", "xy"]
+    assert list(sr.SequenceExample({})._decode(CLIPS)) == ["words", "xy"]
+    assert as_lists(sr.SequenceExample(sequence={})._decode(CLIPS)) == {"id": [[1], [2]]}
+    assert sr.SequenceExample()._describe() == {
         "decoder": "sequence_example",
         "features": None,
         "sequence": None,
@@ -55,7 +55,7 @@ def test_none_means_everything_and_an_empty_mapping_nothing():
 
 @pytest.mark.parametrize(("spec", "blank"), [(sr.Fixed("int64", default=9), 9), (sr.Nullable("int8"), None)])
 def test_optional_steps_and_lists(spec, blank):
-    columns = sr.SequenceExample({}, {"a": spec}).decode(steps_of([ints(1), None], None))
+    columns = sr.SequenceExample({}, {"a": spec})._decode(steps_of([ints(1), None], None))
     assert columns["a"].tolist() == [[1, blank], []]
 
 
@@ -68,7 +68,7 @@ def test_steps_that_hold_arrays():
         (sr.Serialized("uint8", 2), protos),
         (sr.Serialized("uint8"), protos),
     ):
-        column = sr.SequenceExample({}, {"a": spec}).decode(steps_of(steps[:1], steps[1:]))["a"]
+        column = sr.SequenceExample({}, {"a": spec})._decode(steps_of(steps[:1], steps[1:]))["a"]
         assert column.tolist() == [frames[:1].tolist(), frames[1:].tolist()]
 
 
@@ -95,7 +95,7 @@ def test_a_missing_list_lists_the_keys_found():
 
 def test_kinds_must_agree_between_steps_and_records():
     payloads = steps_of([None, ints(1)], [floats(1)], [ints(1), floats(1)], [ints(2)])
-    assert [misfit.row for misfit in sr.SequenceExample().misfits(payloads)] == [1, 2]
+    assert [misfit.row for misfit in sr.SequenceExample()._misfits(payloads)] == [1, 2]
 
 
 def test_malformed_feature_lists():
@@ -106,8 +106,8 @@ def test_one_name_cannot_be_two_columns():
     with pytest.raises(ValueError, match="'a' is in both"):
         sr.SequenceExample({"a": sr.VarLen("int64")}, {"a": sr.VarLen("int64")})
     both = sr.Bytes([*CLIPS, example({"a": ints(1)}, {"a": [ints(2)]}), *CLIPS])
-    assert [(misfit.row, misfit.feature) for misfit in sr.SequenceExample().misfits(both)] == [(2, "a")]
-    assert sr.SequenceExample({}).decode(both)["a"].tolist()[2] == [[2]]
+    assert [(misfit.row, misfit.feature) for misfit in sr.SequenceExample()._misfits(both)] == [(2, "a")]
+    assert sr.SequenceExample({})._decode(both)["a"].tolist()[2] == [[2]]
 
 
 def test_arguments_are_checked():

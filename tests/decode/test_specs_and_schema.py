@@ -29,9 +29,9 @@ def test_specs_are_values():
 
 
 def test_defaults_fill_the_shape():
-    assert sr.Fixed("int8", (2, 2), 3).default_values().tolist() == [3] * 4
+    assert sr.Fixed("int8", (2, 2), 3)._default_values().tolist() == [3] * 4
     assert sr.Fixed("int64", (2, 2), np.arange(4)).default == ((0, 1), (2, 3))
-    assert sr.Fixed("string", (2,), "é\0").default_values().tolist() == ["é\0".encode()] * 2
+    assert sr.Fixed("string", (2,), "é\0")._default_values().tolist() == ["é\0".encode()] * 2
 
 
 @pytest.mark.parametrize(
@@ -87,9 +87,9 @@ def test_the_first_version_loads_however_it_was_saved(tmp_path, encoding):
     ],
 )
 def test_every_decoder_survives_the_file(tmp_path, make):
-    described = make_decoder(make()).describe()
+    described = make_decoder(make())._describe()
     (tmp_path / "s.json").write_text(json.dumps(schema_document(described), allow_nan=False))
-    assert make_decoder(sr.load_schema(tmp_path / "s.json")).describe() == described
+    assert make_decoder(sr.load_schema(tmp_path / "s.json"))._describe() == described
 
 
 @pytest.mark.parametrize(

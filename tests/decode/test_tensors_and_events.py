@@ -56,7 +56,7 @@ def test_many_small_records_cannot_fill_memory_between_them():
     filled = _proto.TensorProto(dtype=1, tensor_shape={"dim": [{"size": 1000}]}, float_val=[1])
     payloads = sr.Bytes([filled.SerializeToString()] * 5)
     decoder = sr.Tensors(max_tensor_size=12_000)
-    assert [misfit.row for misfit in decoder.misfits(payloads)] == [3, 4]
+    assert [misfit.row for misfit in decoder._misfits(payloads)] == [3, 4]
     with pytest.raises(sr.LimitError) as caught:
         read(frames(payloads), decoder)
     assert (caught.value.option, caught.value.limit, caught.value.index) == ("max_tensor_size", 12_000, 3)
@@ -66,18 +66,18 @@ def test_finding_every_misfit_is_linear():
     class NoOdd(Decoder):
         work = 0
 
-        def decode(self, payloads):
+        def _decode(self, payloads):
             self.work += len(payloads)
             for row, payload in enumerate(payloads):
                 if payload == b"odd":
                     raise Misfit(row, None, "odd")
             return {}
 
-        def describe(self):
+        def _describe(self):
             return {}
 
     decoder = NoOdd()
-    assert [m.row for m in decoder.misfits(sr.Bytes([b"even", b"odd"] * 1000))] == list(range(1, 2000, 2))
+    assert [m.row for m in decoder._misfits(sr.Bytes([b"even", b"odd"] * 1000))] == list(range(1, 2000, 2))
     assert decoder.work < 4 * 2000
 
 
@@ -109,7 +109,7 @@ def test_no_event_is_dropped():
     events = [{"summary": {"value": values}}, {"summary": {}}, {"graph_def": b"graph"}, {}]
     payloads = [_proto.Event(wall_time=1, **event).SerializeToString() for event in events]
     payloads[-1] += b"\xa0\x06\x01"  # Field 100, from a newer writer.
-    columns, records = sr.Events().decode_rows(sr.Bytes(payloads))
+    columns, records = sr.Events()._decode_rows(sr.Bytes(payloads))
     assert records.tolist() == [0, 0, 0, 1, 2, 3]
     assert columns["kind"] == ["histogram", "image", "unknown", "summary", "graph_def", "unknown"]
     assert columns["tensor"][0].tolist() == [[1, 2, 1], [2, 4, 2]]
@@ -137,10 +137,10 @@ def test_tensor_content_is_copied_once(dtype, shaped):
     array = np.ones(1 << 22, dtype)
     payloads = sr.Bytes([sr.array_to_tensor(array).SerializeToString()])
     decoder = sr.Tensors(dtype, array.shape if shaped else None)
-    decoder.decode(payloads)  # Imports are not what is counted.
+    decoder._decode(payloads)  # Imports are not what is counted.
     tracemalloc.start()
     try:
-        (found,) = decoder.decode(payloads)["tensor"]
+        (found,) = decoder._decode(payloads)["tensor"]
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

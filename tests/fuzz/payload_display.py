@@ -24,7 +24,7 @@ def check(data):
     survey.decoder()
     for decoder in (sr.Tensors(max_tensor_size=1 << 16), sr.Events(max_tensor_size=1 << 16)):
         with contextlib.suppress(Misfit):
-            assert sr.Batch(decoder.decode(sr.Bytes([data]))).num_rows >= 1
+            assert sr.Batch(decoder._decode(sr.Bytes([data]))).num_rows >= 1
 
 
 def seeds():

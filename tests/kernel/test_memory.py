@@ -70,14 +70,14 @@ decoder = ExampleDecoder(None)
 done = threading.Event()
 def work():
     while not done.is_set():
-        decoder.decode(payloads)
+        decoder._decode(payloads)
 thread = threading.Thread(target=work)
 thread.start()
 codes = []
 for _ in range(20):
     if not (child := os.fork()):
         signal.alarm(20)
-        os._exit(int(decoder.decode(payloads)["7"].values.sum() != 4950))
+        os._exit(int(decoder._decode(payloads)["7"].values.sum() != 4950))
     codes.append(os.waitpid(child, 0)[1])
 done.set()
 thread.join()

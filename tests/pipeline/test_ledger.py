@@ -20,7 +20,7 @@ class Runs:
 
     async def batches(self):
         self.stats = sr.Stats()
-        feed = RecordSource(self.source, ID, self.options).feed(self.cursor, self.stats, self.options)
+        feed = RecordSource(self.source, ID, self.options)._feed(self.cursor, self.stats, self.options)
         async with feed as stream:
             batches = [batch async for batch in stream]
         self.cursor = stored(batches[-1].cursor) if batches else self.cursor
