@@ -1,5 +1,8 @@
 """The six main workloads: streamrec, tf.data at its best, and the ceiling."""
 
+from functools import partial
+from operator import itemgetter
+
 from bench import _ours, _tfdata
 from bench._measure import in_subprocess
 from bench._report import Report, at_least, parse_arguments
@@ -7,6 +10,20 @@ from bench._workloads import MAIN, prepare
 
 TARGETS = {"tabular": 10, "tokens": 7, "embeddings": 10, "images": 8, "tabular.gz": 7, "tokens.gz": 3.5}
 ORDERED_SHARE = 0.8
+ROUNDS = 2
+
+
+def _measure(job, earlier):
+    """Each contender's best of two rounds: the machine's speed drifts from one minute to the next."""
+    contenders = {
+        "ordered": partial(in_subprocess, _ours.read, job),
+        "unordered": partial(in_subprocess, _ours.read, job, {"ordered": False}),
+        "tf.data": partial(_tfdata.at_its_best, job),
+        "ceiling": partial(in_subprocess, _ours.ceiling, job),
+    }
+    kept = {who: earlier[who] for who in ("tf.data", "ceiling")} if earlier else {}
+    rounds = [{who: kept.get(who) or run() for who, run in contenders.items()} for _ in range(ROUNDS)]
+    return {who: max((found[who] for found in rounds), key=itemgetter("rate")) for who in contenders}
 
 
 def main():
@@ -22,12 +39,8 @@ def main():
         first_width=11,
     )
     for name, job in jobs.items():
-        if arguments.only_us and name in report.results:
-            result = report.results[name]
-        else:
-            result = {"tf.data": _tfdata.at_its_best(job), "ceiling": in_subprocess(_ours.ceiling, job)}
-        result["ordered"] = in_subprocess(_ours.read, job)
-        result["unordered"] = in_subprocess(_ours.read, job, {"ordered": False})
+        earlier = report.results.get(name) if arguments.only_us else None
+        result = _measure(job, earlier)
         report.save(name, result)
         rates = [result[who]["rate"] for who in ("ordered", "unordered", "tf.data", "ceiling")]
         ordered, unordered, peer, _ = rates
