@@ -42,6 +42,7 @@ else:
     _chosen = _choose()
 
 allocate = _chosen.allocate
+keep_more = _chosen.keep_more
 crc32c = _chosen.crc32c
 masked_crc32c = _chosen.masked_crc32c
 scan_frames = _chosen.scan_frames

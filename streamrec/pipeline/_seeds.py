@@ -7,6 +7,7 @@ import hashlib
 import numpy as np
 from numpy.typing import NDArray
 
+from streamrec import _kernel
 from streamrec.pipeline._options import Options
 
 # SplitMix64's constants.
@@ -34,7 +35,8 @@ def permutation(count: int, seed: int) -> NDArray[np.int64]:
     """
     positions = np.arange(count, dtype=np.uint64)
     # In place throughout: fresh memory for each step would cost more than the arithmetic.
-    keys, shifted = positions * np.uint64(_STEP), np.empty_like(positions)
+    keys, shifted = (_kernel.allocate(positions.nbytes).view(np.uint64) for _ in range(2))
+    np.multiply(positions, np.uint64(_STEP), out=keys)
     keys += np.uint64((seed + _STEP) % 2**64)
     for shift, factor in (30, _FIRST_FACTOR), (27, _SECOND_FACTOR), (31, 1):
         keys ^= np.right_shift(keys, np.uint64(shift), out=shifted)

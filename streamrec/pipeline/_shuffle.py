@@ -71,6 +71,15 @@ def _recycled_spans(rows: int) -> NDArray[np.int64]:
     return _kernel.allocate(24 * rows).view(np.int64).reshape(rows, 3)
 
 
+async def _recycle(nbytes: int) -> None:
+    """A window's buffers are freed all at once, and a later window would pay for fresh pages."""
+    _kernel.keep_more(nbytes)
+    try:
+        await anyio.sleep_forever()
+    finally:
+        _kernel.keep_more(-nbytes)
+
+
 class _Draw(Rows):
     """Consecutive rows of a shuffled window."""
 
@@ -181,6 +190,7 @@ class ShuffledReading(Reading):
             lanes, depth = options.max_open_files // len(busy), options.shuffle_bytes // len(busy)
             lane.track = self._flow.track(ordered=True, lanes=lanes, depth=depth, urgent=True)
             lane.route.start(lane.track)
+        self._flow.tasks.start_soon(_recycle, min(options.shuffle_bytes, options.read_ahead))
         self._upcoming = self._state
         # The next window is made while this one is decoded, if both fit.
         self._works_ahead = 5 * options.shuffle_bytes <= 2 * self._flow.outbox.budget.limit

@@ -40,6 +40,15 @@ def test_a_block_is_recycled_only_after_its_last_view_dies(compiled):
     assert again.ctypes.data == address and again[9] == 1
 
 
+def test_more_is_recycled_only_while_it_is_asked_for(compiled):
+    compiled.keep_more(20 << 20)
+    blocks = [compiled.allocate(1 << 20) for _ in range(100)]
+    del blocks
+    kept = compiled.bytes_kept()
+    compiled.keep_more(-20 << 20)
+    assert (kept, compiled.bytes_kept()) == (68 << 20, 48 << 20)
+
+
 def test_recycled_memory_is_bounded_and_follows_the_sizes_in_use(compiled):
     blocks = [compiled.allocate(1 << 20) for _ in range(100)]
     del blocks

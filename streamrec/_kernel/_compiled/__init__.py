@@ -4,7 +4,7 @@ from ._cpu import cpu_path, cpu_paths, use_cpu_path
 from ._encoder import encode_examples
 from ._files import read_files
 from ._frames import crc32c, find_header, masked_crc32c, scan_cached, scan_frames, write_frames
-from ._memory import allocate, bytes_kept
+from ._memory import allocate, bytes_kept, keep_more
 from ._parser import Parser
 from ._spans import first_invalid_utf8, gather
 from ._survey import survey
@@ -20,6 +20,7 @@ __all__ = [
     "find_header",
     "first_invalid_utf8",
     "gather",
+    "keep_more",
     "masked_crc32c",
     "read_files",
     "scan_cached",

@@ -13,6 +13,9 @@ def use_cpu_path(name: str) -> None: ...
 def allocate(nbytes: int) -> NDArray[np.uint8]:
     """Uninitialised writable memory, which returns to a bounded free list when its last view dies."""
 
+def keep_more(nbytes: int) -> None:
+    """Raise the bound on freed memory that is kept for reuse, or with a negative number lower it again."""
+
 def bytes_kept() -> int:
     """The size of that free list."""
 

@@ -22,7 +22,7 @@ cdef extern from "intrinsics/pages.h" nogil:
 
 
 cdef enum:
-    MAX_KEPT = 48 << 20
+    USUALLY_KEPT = 48 << 20
     SMALLEST = 512
     LARGEST = 32 << 20
     SHELVES = 4 * 26  # Four sizes to each power of two.
@@ -36,7 +36,7 @@ cdef struct Shelf:
 
 
 cdef Shelf shelves[SHELVES]
-cdef Py_ssize_t kept = 0
+cdef Py_ssize_t kept = 0, most_kept = USUALLY_KEPT
 cdef int64_t clock = 0
 # Never waited for: whoever finds it taken goes to the system instead, so a fork cannot leave a deadlock.
 cdef PyThread_type_lock lock = PyThread_allocate_lock()
@@ -80,13 +80,18 @@ cdef Shelf* stalest_shelf() noexcept nogil:
     return stalest
 
 
+cdef void shrink_to(Py_ssize_t size) noexcept nogil:
+    cdef Shelf* shelf
+    while kept > size:
+        shelf = stalest_shelf()
+        return_pages(pop_block(shelf), shelf.block_size)
+
+
 cdef void discard(Vector* vector) noexcept nogil:
     global kept
     cdef Shelf* shelf
     if is_recycled(vector.capacity) and PyThread_acquire_lock(lock, NOWAIT_LOCK):
-        while kept + vector.capacity > MAX_KEPT:
-            shelf = stalest_shelf()
-            return_pages(pop_block(shelf), shelf.block_size)
+        shrink_to(most_kept - vector.capacity)
         shelf = visit_shelf(vector.capacity)
         (<void**>vector.data)[0] = shelf.top
         shelf.top = vector.data
@@ -153,13 +158,23 @@ def allocate(Py_ssize_t nbytes):
     return to_array(&vector, nbytes, UINT8)
 
 
+def keep_more(Py_ssize_t nbytes):
+    global most_kept
+    most_kept = max(most_kept + nbytes, <Py_ssize_t>USUALLY_KEPT)
+    with nogil:
+        if PyThread_acquire_lock(lock, NOWAIT_LOCK):
+            shrink_to(most_kept)
+            PyThread_release_lock(lock)
+
+
 def bytes_kept():
     return kept
 
 
 def _mend_after_fork():
     """If another thread was busy with the shelves, they may be torn: start again without them."""
-    global kept, lock
+    global kept, most_kept, lock
+    most_kept = USUALLY_KEPT  # The streams that asked for more stay with the parent.
     if PyThread_acquire_lock(lock, NOWAIT_LOCK):
         PyThread_release_lock(lock)
     else:

@@ -43,6 +43,10 @@ def allocate(nbytes: int) -> NDArray[np.uint8]:
     return np.empty(nbytes, np.uint8)
 
 
+def keep_more(nbytes: int) -> None:
+    """The twin leaves freed memory to numpy."""
+
+
 def crc32c(data: Buffer, crc: int = 0) -> int:
     return int(google_crc32c.extend(crc, np.frombuffer(data, np.uint8)))
 
