@@ -89,10 +89,7 @@ def _payloads(runs: list[Rows]) -> Bytes:
     start = 0
     for its_buffers, its_spans in parts:
         stop = start + len(its_spans)
-        if len(its_buffers) == 1:
-            spans[start:stop, 0] = len(buffers)
-        else:
-            spans[start:stop, 0] += len(buffers)
+        spans[start:stop, 0] += len(buffers)
         buffers += its_buffers
         start = stop
     return Bytes._view(tuple(buffers), spans)
