@@ -157,6 +157,9 @@ class LedgerReading(Reading):
             elif reader.frames.codec not in (PLAIN, None) and entry.replayable:
                 sealed = await seal(reader, size)
         meter.complete()
+        if entry.size is not None and size > entry.size:  # It grew after it was listed.
+            self._flow.stats.stored_bytes += size - entry.size
+            self._flow.stats.stored_bytes_read += size - entry.size
         line = FileProgress(pump.place, size, pump.state, entry.version, entry.mtime, sealed)
         self._end(entry, line, channel, pump, reader)
 

@@ -118,3 +118,12 @@ async def test_bytes_are_known_by_their_content():
     assert (await runs.ids(), await runs.ids()) == ([1, 2], [])
     runs.source = frames(numbered([3, 4], padding=0))
     assert await runs.ids() == [3, 4]
+
+
+async def test_bytes_that_arrive_after_the_listing_are_counted(tmp_path):
+    (tmp_path / "a").touch()
+    stats = sr.Stats()
+    async with RecordSource(tmp_path, ID, {})._feed(None, stats, {}) as batches:
+        append_ids(tmp_path / "a", range(5))  # The file is listed, and no reader has had a turn yet.
+        assert sum([batch.num_rows async for batch in batches]) == 5
+    assert stats.stored_bytes_read == stats.stored_bytes == (tmp_path / "a").stat().st_size
