@@ -166,7 +166,9 @@ def test_a_followed_ingest_commits_and_exits_on_a_signal(source, out, how):
             process.send_signal(how)
         output, errors = process.communicate()
     assert (process.returncode, errors, strict_json(output)["records"]) == (0, b"", 11)
-    assert ingested_ids(out) == list(range(11))
+    # Followed files take turns, so order holds within each file only.
+    assert sorted(ingested_ids(out), key=lambda id: 4 <= id < 10) == [0, 1, 2, 3, 10, 4, 5, 6, 7, 8, 9]
+    assert ingested_ids(out)[-1] == 10
 
 
 def test_a_signal_commits_what_no_interval_has(out):
