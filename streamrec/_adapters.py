@@ -6,10 +6,10 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from streamrec.discovery._source import Source
 from streamrec.pipeline._options import BatchOptions, Options
 from streamrec.storage._blocking import is_url
 from streamrec.storage._entry import Entry
-from streamrec.storage._source import Source
 
 
 def checked_options(options: dict[str, Any], refused: Mapping[str, str]) -> dict[str, Any]:

@@ -16,6 +16,7 @@ ROOT = Path(__file__).parent.parent
 LAYERS = [
     {"_kernel", "_proto", "_errors", "_extras", "_threads"},
     {"storage"},
+    {"discovery"},
     {"records"},
     {"decode"},
     {"pipeline"},

@@ -14,6 +14,7 @@ from streamrec.checkpoint._bundle import Bundle
 from streamrec.checkpoint._catalog import Catalog
 from streamrec.checkpoint._table import Table, header_of, is_table
 from streamrec.checkpoint._v1 import SliceFiles
+from streamrec.discovery._source import glob
 from streamrec.storage import _blocking
 from streamrec.storage._urls import Location, is_http, split_query
 
@@ -109,7 +110,7 @@ def _shard_counts(stem: str) -> set[str]:
 def _of_pattern(pattern: str) -> list[str]:
     if is_http(pattern) or not re.search(r"[*?[]", pattern):
         return []
-    files = _blocking.glob(pattern) or _blocking.glob(pattern + ".index")
+    files = glob(pattern) or glob(pattern + ".index")
     return _only_checkpoint(pattern, files)
 
 

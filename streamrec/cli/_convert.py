@@ -69,8 +69,8 @@ def convert(
     Payloads are copied as they are, in order. Split files are named FILE-00000-of-0000N, with FILE's
     suffixes last. No output appears unless all of it is whole.
     """
+    from streamrec.discovery._source import Source
     from streamrec.storage._blocking import is_url
-    from streamrec.storage._source import Source
 
     if is_url(to):
         fail("convert writes local files. For a URL, use `ingest --format tfrecord`", WRONG_CALL)

@@ -45,8 +45,8 @@ def index(
 
     A file that fails is reported, and the others are still indexed.
     """
+    from streamrec.discovery._source import Source
     from streamrec.records._codecs import normalize_compression
-    from streamrec.storage._source import Source
 
     entries = Source(sources, include=options.get("include"), exclude=options.get("exclude")).list_blocking()
     for entry in entries:

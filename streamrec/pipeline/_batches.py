@@ -8,13 +8,13 @@ from typing import Any, Unpack
 from streamrec.decode._batch import Batch
 from streamrec.decode._choose import DecoderLike, make_decoder
 from streamrec.decode._decoder import Decoder
+from streamrec.discovery._source import Source
 from streamrec.pipeline._assemble import Assembler
 from streamrec.pipeline._batcher import Batcher
 from streamrec.pipeline._budget import Outbox
 from streamrec.pipeline._dispatch import Dispatcher
 from streamrec.pipeline._options import BatchOptions, Options
 from streamrec.pipeline._source_stream import Intake, SourceStream
-from streamrec.storage._source import Source
 
 
 class BatchStream(SourceStream[Batch]):

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from typing import Any, Unpack
 
 from streamrec._threads import io_pool
+from streamrec.discovery._source import Source
 from streamrec.pipeline._budget import Outbox
 from streamrec.pipeline._channel import Pause
 from streamrec.pipeline._options import Options, ReadOptions
 from streamrec.pipeline._source_stream import Intake, SourceStream
 from streamrec.records._index import load_index
 from streamrec.storage._entry import Entry
-from streamrec.storage._source import Source
 
 _INDEX_BLIND = ("offset", "skip", "limit", "shard", "resume", "max_bytes", "compression", "max_record_size")
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import anyio
 
 from streamrec._errors import printable
+from streamrec.discovery._watch import Changes, Watcher
 from streamrec.pipeline._budget import Wakeup
 from streamrec.pipeline._channel import Channel
 from streamrec.pipeline._cursor import Change
@@ -23,7 +24,6 @@ from streamrec.pipeline._small_files import grouped
 from streamrec.pipeline._steps import Mark
 from streamrec.storage._entry import Entry
 from streamrec.storage._retry import FileChanged, backoff
-from streamrec.storage._watch import Changes, Watcher
 
 _log = logging.getLogger("streamrec")
 

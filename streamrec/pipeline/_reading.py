@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from anyio.abc import TaskGroup
 
 from streamrec._errors import CursorError
+from streamrec.discovery._source import Source
 from streamrec.pipeline._budget import Outbox
 from streamrec.pipeline._channel import Pause, Track
 from streamrec.pipeline._cursor import Cursor
@@ -20,7 +21,6 @@ from streamrec.pipeline._workers import Workers
 from streamrec.storage._entry import Entry
 from streamrec.storage._input import Window
 from streamrec.storage._retry import Policy
-from streamrec.storage._source import Source
 
 if TYPE_CHECKING:
     from streamrec.decode._decoder import Decoder

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from typing import Any, Unpack
 
+from streamrec.discovery._source import Source
 from streamrec.pipeline._budget import Outbox
 from streamrec.pipeline._channel import END, IDLE, Pause
 from streamrec.pipeline._cursor import Cursor
@@ -15,7 +16,6 @@ from streamrec.pipeline._source_stream import Intake, SourceStream
 from streamrec.pipeline._stats import Stats
 from streamrec.pipeline._steps import Chunk, Step
 from streamrec.records._header import FRAME_OVERHEAD
-from streamrec.storage._source import Source
 
 # Between results, the event loop has a turn.
 _MOST_RECORDS = 1024

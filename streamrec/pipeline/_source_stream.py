@@ -12,6 +12,7 @@ import anyio
 import numpy as np
 
 from streamrec._errors import Error, LimitError
+from streamrec.discovery._source import Source
 from streamrec.pipeline._budget import Outbox
 from streamrec.pipeline._channel import END, Pause
 from streamrec.pipeline._cursor import Cursor
@@ -25,7 +26,6 @@ from streamrec.pipeline._stream import Stream
 from streamrec.pipeline._workers import Workers
 from streamrec.records._bundle import Skip
 from streamrec.records._header import FRAME_OVERHEAD
-from streamrec.storage._source import Source
 
 if TYPE_CHECKING:
     from streamrec.decode._decoder import Decoder

@@ -15,10 +15,10 @@ from ray.data.block import BlockMetadata
 import streamrec
 from streamrec._adapters import checked_options, list_files
 from streamrec.decode._choose import DecoderLike, make_decoder
+from streamrec.discovery._source import Source
 from streamrec.ray._plan import Piece, estimate, plan
 from streamrec.storage._blocking import is_url
 from streamrec.storage._entry import Entry
-from streamrec.storage._source import Source
 
 _BLOCK_BYTES = 16 << 20
 _MAX_BLOCK_ROWS = 1 << 18

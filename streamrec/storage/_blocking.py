@@ -18,7 +18,7 @@ from streamrec.storage._retry import Policy, retrying_blocking
 from streamrec.storage._urls import Location, display, is_url, join, parent, with_suffix
 
 __all__ = [
-    "RandomFile", "display", "exists", "glob", "is_dir", "is_url", "join", "list_dir", "open_random",
+    "RandomFile", "display", "exists", "is_dir", "is_url", "join", "list_dir", "open_random",
     "parent", "read_bytes", "with_suffix",
 ]  # fmt: skip
 
@@ -201,10 +201,3 @@ def list_dir(location: Location) -> list[str]:
     from streamrec.storage import _objects
 
     return sorted(_retried(location, lambda: _objects.children(str(location))))
-
-
-def glob(pattern: Location) -> list[str]:
-    """The sorted locations of the files that match, with no default exclusions."""
-    from streamrec.storage._source import Source
-
-    return [e.location or e.path for e in Source(pattern, exclude=[]).list_blocking(missing_ok=True)]

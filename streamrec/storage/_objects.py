@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 from streamrec.storage import _web
 from streamrec.storage._cloud import store_for, translated_errors
 from streamrec.storage._entry import Entry
-from streamrec.storage._select import Selector, State
 from streamrec.storage._urls import display, is_http
 
 if TYPE_CHECKING:
@@ -57,30 +56,13 @@ def children(url: str) -> set[str]:
     return {path.rpartition("/")[2] for path in paths if path != key}
 
 
-def walk(root: str, selector: Selector, prefix: str) -> Iterator[Entry | None]:
-    """The objects that `selector` takes under `root`, and None after each page."""
+def under(root: str) -> Iterator[tuple[str, ObjectMeta] | None]:
+    """Every object under `root` with its path from there, and None after each page."""
     if is_http(root):
         return
     store, key = store_for(root)
-    start = root.rstrip("/") + "/"
-    states: dict[str, State] = {}
-    empty: list[Entry] = []
     with translated_errors(root):
         for page in store.list(key, chunk_size=_PAGE):
             for meta in page:
-                under_root = meta["path"][len(key) + 1 if key else 0 :]
-                name = under_root.rpartition("/")[2]
-                folder = under_root[: len(under_root) - len(name)]
-                if folder not in states:
-                    states[folder] = selector.state_at(folder)
-                if name and selector.takes(states[folder], folder, name):
-                    url = start + under_root
-                    entry = object_entry(url, prefix + under_root, meta, url)
-                    if entry.size:
-                        yield entry
-                    else:
-                        empty.append(entry)
+                yield meta["path"][len(key) + 1 if key else 0 :], meta
             yield None
-    # obstore drops the slash that ends a folder's marker, which then looks like an empty file.
-    folders = {folder[: end + 1] for folder in states for end, c in enumerate(folder) if c == "/"}
-    yield from (entry for entry in empty if entry.name[len(prefix) :] + "/" not in folders)

@@ -8,8 +8,8 @@ import anyio
 import pytest
 
 import streamrec as sr
+from streamrec.discovery._source import Source
 from streamrec.pipeline import _ingest_job
-from streamrec.storage._source import Source
 from tests.support.frames import flip
 from tests.support.sinks import FEATURES, append, until
 

@@ -14,9 +14,9 @@ import psutil
 import pytest
 
 from streamrec._threads import io_pool
+from streamrec.discovery._source import Source
 from streamrec.storage._input import FileChanged, Window, open_input, read_small
 from streamrec.storage._retry import MAX_HUNG_PER_FILE, Calls, Policy
-from streamrec.storage._source import Source
 from tests.support.storage import opened, read, until, write_files
 
 pytestmark = pytest.mark.anyio

@@ -13,9 +13,9 @@ import anyio
 import pytest
 
 import streamrec as sr
+from streamrec.discovery._source import Source
 from streamrec.storage import _blocking, _cloud
 from streamrec.storage._retry import FileChanged, Policy
-from streamrec.storage._source import Source
 from tests.support.frames import frames
 from tests.support.s3 import SECRET_KEY, s3_variables, set_cloud_variables
 from tests.support.storage import names_of, opened, read

@@ -7,9 +7,9 @@ import time
 import pytest
 
 import streamrec as sr
+from streamrec.discovery._source import Source, glob
 from streamrec.storage import _blocking
 from streamrec.storage._retry import Policy
-from streamrec.storage._source import Source
 from tests.support.storage import names_of, write_files
 
 CLUTTER = [
@@ -183,7 +183,7 @@ def test_blocking_access(tmp_path, mount):
         _blocking.read_bytes(path, 99)
     with pytest.raises(IsADirectoryError):
         _blocking.open_random(tmp_path)
-    assert (_blocking.list_dir(tmp_path), _blocking.glob(tmp_path / "?")) == (["a"], [str(path)])
+    assert (_blocking.list_dir(tmp_path), glob(tmp_path / "?")) == (["a"], [str(path)])
 
 
 @pytest.mark.parametrize("as_list", [False, True])

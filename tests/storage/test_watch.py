@@ -4,10 +4,10 @@ import shutil
 
 import pytest
 
-from streamrec.storage import _watch_nodes
+from streamrec.discovery import _watch_nodes
+from streamrec.discovery._source import Source
+from streamrec.discovery._watch import Watcher
 from streamrec.storage._retry import Policy
-from streamrec.storage._source import Source
-from streamrec.storage._watch import Watcher
 from tests.support.storage import names_of, write_files
 
 pytestmark = pytest.mark.anyio

@@ -13,10 +13,10 @@ from urllib.parse import unquote
 import anyio
 import pytest
 
+from streamrec.discovery._source import Source
 from streamrec.storage import _retry
 from streamrec.storage._input import open_input
 from streamrec.storage._retry import Policy
-from streamrec.storage._source import Source
 
 
 def write_files(root, names, data=b"x"):

@@ -8,9 +8,9 @@ import stat
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from streamrec.discovery._overlap import overlapped
+from streamrec.discovery._select import Selector, State
 from streamrec.storage._entry import Entry, local_entry
-from streamrec.storage._overlap import overlapped
-from streamrec.storage._select import Selector, State
 
 
 class Folder(NamedTuple):
@@ -93,3 +93,31 @@ def walk(root: Folder, prefix: str, *, missing_ok: bool) -> Iterator[Entry | Non
                 yield local_entry(path, names_start + name, status)
             elif not missing_ok and os.path.islink(path) and not os.path.exists(path):
                 raise FileNotFoundError(errno.ENOENT, "the link leads to no file", path)
+
+
+def walk_objects(root: str, selector: Selector, prefix: str) -> Iterator[Entry | None]:
+    """The objects that `selector` takes under the URL `root`, and None after each page."""
+    from streamrec.storage import _objects
+
+    start = root.rstrip("/") + "/"
+    states: dict[str, State] = {}
+    empty: list[Entry] = []
+    for found in _objects.under(root):
+        if found is None:
+            yield None
+            continue
+        under_root, meta = found
+        name = under_root.rpartition("/")[2]
+        folder = under_root[: len(under_root) - len(name)]
+        if folder not in states:
+            states[folder] = selector.state_at(folder)
+        if name and selector.takes(states[folder], folder, name):
+            url = start + under_root
+            entry = _objects.object_entry(url, prefix + under_root, meta, url)
+            if entry.size:
+                yield entry
+            else:
+                empty.append(entry)
+    # obstore drops the slash that ends a folder's marker, which then looks like an empty file.
+    folders = {folder[: end + 1] for folder in states for end, c in enumerate(folder) if c == "/"}
+    yield from (entry for entry in empty if entry.name[len(prefix) :] + "/" not in folders)

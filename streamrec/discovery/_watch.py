@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterable, Iterator
 from operator import attrgetter
 from typing import Generic, NamedTuple, TypeVar
 
+from streamrec.discovery._paths import refuse_several_splits
+from streamrec.discovery._source import Source, collect
+from streamrec.discovery._watch_nodes import Findings, Listed, Node, Seen, SourceNode, find
 from streamrec.storage._entry import Entry
-from streamrec.storage._paths import refuse_several_splits
 from streamrec.storage._retry import Calls, Policy
-from streamrec.storage._source import Source, collect
-from streamrec.storage._watch_nodes import Findings, Listed, Node, Seen, SourceNode, find
 
 _T = TypeVar("_T")
 

@@ -12,12 +12,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from streamrec.discovery._overlap import overlapped
+from streamrec.discovery._paths import PathSource, Tree, walk_tree
+from streamrec.discovery._walk import Folder, file_status, is_folder
 from streamrec.storage._entry import Entry, local_entry, local_version
 from streamrec.storage._files import COARSEST_MTIME_SECONDS
-from streamrec.storage._overlap import overlapped
-from streamrec.storage._paths import PathSource, Tree, walk_tree
 from streamrec.storage._urls import is_url, join
-from streamrec.storage._walk import Folder, file_status, is_folder
 
 
 class Seen(NamedTuple):

@@ -10,11 +10,11 @@ import time
 from collections.abc import AsyncIterable, Iterable, Iterator
 from typing import TypeVar
 
+from streamrec.discovery._overlap import overlapped
+from streamrec.discovery._paths import PathSource, Tree
+from streamrec.discovery._select import as_patterns
 from streamrec.storage._entry import Entry
-from streamrec.storage._overlap import overlapped
-from streamrec.storage._paths import PathSource, Tree
 from streamrec.storage._retry import Calls, Policy, retrying, retrying_blocking
-from streamrec.storage._select import as_patterns
 from streamrec.storage._streams import FileObject, Pipe
 from streamrec.storage._urls import checked_location
 
@@ -102,6 +102,11 @@ class Source:
                     if times > 1:
                         entry = entry._replace(name=f"{entry.name}//{times}")
                 yield entry
+
+
+def glob(pattern: str | os.PathLike[str]) -> list[str]:
+    """The sorted locations of the files that match, with no default exclusions."""
+    return [e.location or e.path for e in Source(pattern, exclude=[]).list_blocking(missing_ok=True)]
 
 
 def _flatten(source: object) -> Iterator[object]:

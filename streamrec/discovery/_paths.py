@@ -12,11 +12,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from streamrec._errors import Error
+from streamrec.discovery._select import Selector, has_magic
+from streamrec.discovery._walk import Folder, is_folder, walk, walk_objects
 from streamrec.storage._entry import Entry, local_entry
-from streamrec.storage._select import Selector, has_magic
 from streamrec.storage._streams import Pipe
 from streamrec.storage._urls import display, is_http, is_url
-from streamrec.storage._walk import Folder, is_folder, walk
 
 _SHARD_SPEC = re.compile(r"(?P<stem>.+)@(?P<count>[0-9]{1,9})(?P<suffix>\..*)?")
 _TFDS_SHARD = re.compile(r"(?P<start>.*-(?P<split>[^-/]+)\.tfrecord)-[0-9]+-of-[0-9]+")
@@ -184,9 +184,7 @@ def _linked_folders(folder: Folder, target: str) -> Iterator[str]:
 
 def walk_tree(tree: Tree, *, missing_ok: bool) -> Iterator[Entry | None]:
     if is_url(tree.root):
-        from streamrec.storage import _objects
-
-        return _objects.walk(*tree)
+        return walk_objects(*tree)
     return walk(Folder.root(tree.root, tree.selector), tree.prefix, missing_ok=missing_ok)
 
 

@@ -1,0 +1,1 @@
+"""Private: finding the files of a source, and watching for new ones."""
