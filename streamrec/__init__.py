@@ -18,6 +18,7 @@ if TYPE_CHECKING:
         TruncatedError,
     )
     from streamrec._kernel import kernel_info
+    from streamrec._stats import Stats
     from streamrec.decode._batch import Batch
     from streamrec.decode._columns import Arrays, Bytes, Masked, Ragged, Strings
     from streamrec.decode._decoder import Payloads
@@ -28,13 +29,12 @@ if TYPE_CHECKING:
     from streamrec.decode._specs import Fixed, Nullable, Raw, Serialized, VarLen
     from streamrec.decode._tensor_proto import array_to_tensor, tensor_to_array
     from streamrec.decode._tensors import Tensors
+    from streamrec.ingestion._ingest import ingest
+    from streamrec.ingestion._sink import RetryableError, Sink, SinkContext
     from streamrec.pipeline._batches import BatchStream, read_batches
     from streamrec.pipeline._count import count_records
     from streamrec.pipeline._cursor import Cursor
-    from streamrec.pipeline._ingest import ingest
     from streamrec.pipeline._records import Record, RecordStream, read_records
-    from streamrec.pipeline._sink import RetryableError, Sink, SinkContext
-    from streamrec.pipeline._stats import Stats
     from streamrec.records._bundle import Skip
     from streamrec.records._record_file import RecordFile, write_index
     from streamrec.records._writer import RecordWriter
@@ -59,10 +59,10 @@ _HOMES = {
     "pipeline._batches": "BatchStream read_batches",
     "pipeline._count": "count_records",
     "pipeline._cursor": "Cursor",
-    "pipeline._ingest": "ingest",
+    "ingestion._ingest": "ingest",
     "pipeline._records": "Record RecordStream read_records",
-    "pipeline._sink": "RetryableError Sink SinkContext",
-    "pipeline._stats": "Stats",
+    "ingestion._sink": "RetryableError Sink SinkContext",
+    "_stats": "Stats",
     "records._bundle": "Skip",
     "records._record_file": "RecordFile write_index",
     "records._writer": "RecordWriter",

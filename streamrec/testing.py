@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamrec.decode._batch import Batch
+from streamrec.ingestion._sink import Sink, SinkContext, as_sink
 from streamrec.pipeline._cursor import Cursor, sequence_cursor
-from streamrec.pipeline._sink import Sink, SinkContext, as_sink
 
 __all__ = ["check_sink"]
 

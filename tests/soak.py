@@ -34,7 +34,7 @@ from tests.support.sinks import (
 
 WRITERS = 3
 STUCK_SECONDS = 120
-PRELOADED = ["streamrec.sinks", "streamrec.pipeline._ingest", "pyarrow.parquet", "tests.support.sinks"]
+PRELOADED = ["streamrec.sinks", "streamrec.ingestion._ingest", "pyarrow.parquet", "tests.support.sinks"]
 
 
 class Stage(enum.IntEnum):

@@ -14,12 +14,17 @@ import streamrec as sr
 PACKAGE = Path(sr.__file__).parent
 ROOT = Path(__file__).parent.parent
 LAYERS = [
-    {"_kernel", "_proto", "_errors", "_extras", "_threads"},
+    {"_kernel", "_proto", "_errors", "_extras", "_threads", "_stats", "_options"},
     {"storage"},
     {"discovery"},
     {"records"},
     {"decode"},
+    {"plan"},
+    {"engine"},
+    {"stages"},
     {"pipeline"},
+    {"commit"},
+    {"ingestion"},
     {"sinks", "checkpoint", "graph", "ops", "_adapters"},
     {"cli", "daemon", "torch", "ray", "testing", "__main__", "__init__"},
 ]

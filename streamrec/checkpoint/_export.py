@@ -19,10 +19,10 @@ from streamrec._errors import DecodeError
 from streamrec.checkpoint._catalog import Catalog, Patterns, StoredTensor
 from streamrec.checkpoint._locate import open_checkpoint
 from streamrec.checkpoint._stream import LoadingStream, TensorOptions
+from streamrec.commit._destination import Destination, open_destination
 from streamrec.decode._tensor_proto import Array, from_stored
 from streamrec.pipeline._options import Options
 from streamrec.storage import _blocking
-from streamrec.storage._destination import Destination, open_destination
 from streamrec.storage._urls import Location
 
 MAX_SHARD_SIZE = 5_000_000_000

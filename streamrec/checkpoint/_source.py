@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from streamrec._stats import Stats
 from streamrec.checkpoint._catalog import Catalog, Patterns, StoredTensor, as_patterns
 from streamrec.checkpoint._stream import LoadingStream
 from streamrec.decode._batch import Batch
 from streamrec.decode._tensor_proto import Array
+from streamrec.ingestion._feed import BatchSource
 from streamrec.pipeline._cursor import Cursor, sequence_cursor, sequence_position
-from streamrec.pipeline._feed import BatchSource
 from streamrec.pipeline._options import BatchOptions, Options
-from streamrec.pipeline._stats import Stats
 from streamrec.storage._urls import Location, display
 
 # These would change what is delivered, and mean nothing for tensors. Other options only tune record files.

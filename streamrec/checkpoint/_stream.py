@@ -12,13 +12,13 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypedDict, TypeVar, Unpack
 
 from streamrec._errors import printable
+from streamrec._stats import Stats
 from streamrec._threads import io_pool
 from streamrec.checkpoint._catalog import Catalog, Patterns, StoredTensor, as_patterns
 from streamrec.checkpoint._locate import open_checkpoint
 from streamrec.decode._tensor_proto import Array
 from streamrec.pipeline._budget import Outbox, Wakeup
 from streamrec.pipeline._options import Options
-from streamrec.pipeline._stats import Stats
 from streamrec.pipeline._stream import Stream
 from streamrec.pipeline._workers import Workers
 from streamrec.storage._retry import within

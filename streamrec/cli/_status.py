@@ -19,8 +19,8 @@ def status(
     as_json: JsonFlag = False,
 ) -> None:
     """Show each file's progress as of the last commit. Safe while a job writes to DEST."""
+    from streamrec.commit._destination import LOG_FOLDER
     from streamrec.storage._blocking import display, exists, join
-    from streamrec.storage._destination import LOG_FOLDER
     from streamrec.storage._urls import checked_location
 
     cursor = streamrec.sinks.stored_cursor(dest)

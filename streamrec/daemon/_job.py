@@ -19,8 +19,8 @@ from streamrec.decode._choose import make_decoder
 from streamrec.decode._schema import decoder_from_json
 from streamrec.discovery._select import has_magic
 from streamrec.discovery._source import Source
+from streamrec.ingestion._sink import is_async
 from streamrec.pipeline._options import BatchOptions, Options, _seconds
-from streamrec.pipeline._sink import is_async
 from streamrec.sinks._by_name import FORMATS, built_in_sink
 from streamrec.storage._cloud import store_for
 from streamrec.storage._urls import checked_location, is_url

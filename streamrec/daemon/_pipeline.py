@@ -10,9 +10,9 @@ from functools import partial
 import anyio
 
 import streamrec as sr
+from streamrec.commit._destination import open_destination
 from streamrec.daemon._job import Job
 from streamrec.daemon._logs import current_pipeline
-from streamrec.storage._destination import open_destination
 from streamrec.storage._retry import Calls, Policy
 
 _log = logging.getLogger("streamrec")

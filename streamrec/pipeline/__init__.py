@@ -1,1 +1,1 @@
-"""Private: readers, workers, batching, backpressure, cursors and the sink protocol."""
+"""Private: readers, workers, batching, backpressure and cursors."""

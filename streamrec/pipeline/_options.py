@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, get_args
 
+from streamrec._stats import Stats
 from streamrec._threads import usable_cores
 from streamrec.pipeline._cursor import Cursor
-from streamrec.pipeline._stats import Stats
 from streamrec.records._codecs import normalize_compression
 from streamrec.records._reader import DEFAULT_MAX_RECORD_SIZE
 

@@ -7,13 +7,13 @@ import time
 from collections.abc import Iterator
 from typing import Any, Unpack
 
+from streamrec._stats import Stats
 from streamrec.discovery._source import Source
 from streamrec.pipeline._budget import Outbox
 from streamrec.pipeline._channel import END, IDLE, Pause
 from streamrec.pipeline._cursor import Cursor
 from streamrec.pipeline._options import Options, ReadOptions
 from streamrec.pipeline._source_stream import Intake, SourceStream
-from streamrec.pipeline._stats import Stats
 from streamrec.pipeline._steps import Chunk, Step
 from streamrec.records._header import FRAME_OVERHEAD
 

@@ -1,6 +1,6 @@
 """Built-in sinks. Each writes `part-*` files and a commit log, and gets every record exactly once."""
 
-from streamrec.pipeline._commit_log_reader import committed_parts, stored_cursor
+from streamrec.commit._commit_log_reader import committed_parts, stored_cursor
 from streamrec.sinks._parquet import Parquet, arrow_schema
 from streamrec.sinks._safetensors import Safetensors
 from streamrec.sinks._safetensors_layout import read_safetensors

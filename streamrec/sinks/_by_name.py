@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from streamrec.pipeline._sink import Sink
+from streamrec.ingestion._sink import Sink
 from streamrec.sinks._parquet import Parquet
 from streamrec.sinks._safetensors import Safetensors
 from streamrec.sinks._tfrecord import TFRecord

@@ -10,12 +10,12 @@ from typing import Any, Unpack
 
 from streamrec._errors import SinkError
 from streamrec._extras import needs_extra
+from streamrec.commit._commit_log_reader import load
+from streamrec.commit._destination import LOG_FOLDER, Spool, open_destination
 from streamrec.decode._batch import Batch
-from streamrec.pipeline._commit_log_reader import load
 from streamrec.sinks._forms import Form
 from streamrec.sinks._parts import PartEncoder, PartOptions, PartSink
 from streamrec.sinks._schema import stored_forms
-from streamrec.storage._destination import LOG_FOLDER, Spool, open_destination
 
 # Its name has no ".parquet", so that a reader who globs the whole tree does not take it for data.
 SCHEMA_FILE = f"{LOG_FOLDER}/_common_metadata"

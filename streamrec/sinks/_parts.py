@@ -15,17 +15,17 @@ import numpy as np
 
 from streamrec._errors import SinkError
 from streamrec._threads import compute_pool
+from streamrec.commit._commit_log import CommitLog
+from streamrec.commit._commit_log_format import Intent
+from streamrec.commit._destination import LOG_FOLDER, Spool, open_destination
+from streamrec.commit._log_thread import LEASE_TIMEOUT, LogThread
 from streamrec.decode._batch import Batch
 from streamrec.decode._columns import Bytes, Ragged, Strings
-from streamrec.pipeline._commit_log import CommitLog
-from streamrec.pipeline._commit_log_format import Intent
+from streamrec.ingestion._sink import LoggedSink, SinkContext
 from streamrec.pipeline._cursor import Cursor
 from streamrec.pipeline._options import _integer, _seconds
-from streamrec.pipeline._sink import LoggedSink, SinkContext
-from streamrec.pipeline._state import LEASE_TIMEOUT, LogThread
 from streamrec.sinks._forms import Form
 from streamrec.sinks._schema import ColumnSet, check_schema, join_rows, stored_forms
-from streamrec.storage._destination import LOG_FOLDER, Spool, open_destination
 
 PART_SIZE = 256 << 20
 CHUNK_SIZE = 16 << 20  # Rows are encoded this many bytes at a time: one row group, in Parquet.

@@ -11,13 +11,13 @@ from typing import Any, Unpack
 
 import numpy as np
 
+from streamrec.commit._destination import CHUNK_SIZE, Spool
 from streamrec.decode._batch import Batch
-from streamrec.pipeline._sink import BatchRefused
+from streamrec.ingestion._sink import BatchRefused
 from streamrec.sinks._forms import Form, form_of
 from streamrec.sinks._parts import PartEncoder, PartOptions, PartSink, is_checkpoint
 from streamrec.sinks._safetensors_layout import Tensor, column_map, tensors_of
 from streamrec.sinks._schema import ColumnSet
-from streamrec.storage._destination import CHUNK_SIZE, Spool
 
 _MAX_TENSORS = 50_000  # The safetensors library opens no header past 100 MB.
 

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from streamrec._errors import SinkError
+from streamrec.commit._commit_log_format import LogState
 from streamrec.decode._batch import Batch
 from streamrec.decode._columns import Column, Masked, concat_columns
-from streamrec.pipeline._commit_log_format import LogState
-from streamrec.pipeline._sink import BatchRefused
+from streamrec.ingestion._sink import BatchRefused
 from streamrec.sinks._forms import Form, form_of, is_untyped
 
 _SPEC_GROUPS = ("features", "context", "sequence")

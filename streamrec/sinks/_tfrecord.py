@@ -6,16 +6,16 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import IO, Any, Unpack, cast
 
+from streamrec.commit._destination import Spool
 from streamrec.decode._batch import Batch
 from streamrec.decode._decoder import Payloads
 from streamrec.decode._encode import encode_examples
-from streamrec.pipeline._sink import BatchRefused
+from streamrec.ingestion._sink import BatchRefused
 from streamrec.records._codecs import normalize_compression
 from streamrec.records._writer import RecordWriter
 from streamrec.sinks._forms import Form
 from streamrec.sinks._parts import PartEncoder, PartOptions, PartSink
 from streamrec.sinks._schema import ColumnSet
-from streamrec.storage._destination import Spool
 
 _FORMATS = {"none": "tfrecord", "gzip": "tfrecord.gz", "zlib": "tfrecord.zz", "zstd": "tfrecord.zst"}
 

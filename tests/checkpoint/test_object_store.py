@@ -6,8 +6,8 @@ from safetensors.numpy import load
 
 from streamrec import graph, ops
 from streamrec.checkpoint import CheckpointReader, export_safetensors, read_tensors
+from streamrec.commit._destination import open_destination
 from streamrec.storage._blocking import read_bytes
-from streamrec.storage._destination import open_destination
 from tests.support.checkpoints import write_bundle, write_v1
 from tests.support.s3 import s3, s3_url  # noqa: F401
 from tests.support.tensors import assert_same

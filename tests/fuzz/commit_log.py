@@ -5,11 +5,11 @@ from pathlib import Path
 from unittest.mock import Mock
 
 from streamrec._errors import SinkError
-from streamrec.pipeline._commit_log import CommitLog
-from streamrec.pipeline._commit_log_format import LogState, decode, encode, seal
-from streamrec.pipeline._commit_log_reader import file_name, load
+from streamrec.commit._commit_log import CommitLog
+from streamrec.commit._commit_log_format import LogState, decode, encode, seal
+from streamrec.commit._commit_log_reader import file_name, load
+from streamrec.commit._destination import Destination
 from streamrec.sinks._schema import check_schema, stored_forms
-from streamrec.storage._destination import Destination
 
 _FIXTURES = Path(__file__).parents[1] / "fixtures" / "sinks-v1"
 _SEPARATOR = b"\n--\n"

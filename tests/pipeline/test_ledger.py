@@ -7,7 +7,7 @@ import random
 import pytest
 
 import streamrec as sr
-from streamrec.pipeline._feed import RecordSource
+from streamrec.ingestion._feed import RecordSource
 from tests.support.frames import flip, frames
 from tests.support.shards import ID, TIGHT, append_ids, ids_of, numbered, stored, write_ids, write_shards
 

@@ -1,6 +1,6 @@
 import pytest
 
-from streamrec.pipeline import _ingest_job
+from streamrec.ingestion import _ingest_job
 from tests.support.sinks import FORMATS, append
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 import streamrec as sr
-from streamrec.pipeline import _commit_log
-from streamrec.pipeline._commit_log_format import seal
+from streamrec.commit import _commit_log
+from streamrec.commit._commit_log_format import seal
 from tests.support.frames import flip
 from tests.support.sinks import FEATURES, append, committed_ids, log_files, run, tree, visible_ids
 

@@ -13,7 +13,7 @@ import threading
 import pytest
 
 import streamrec as sr
-from streamrec.pipeline import _commit_log
+from streamrec.commit import _commit_log
 from tests.soak import soak
 from tests.support.faults import Crash, Faults
 from tests.support.sinks import append, committed_ids, ids_in_part, log_files, run, until, visible_ids

@@ -14,10 +14,9 @@ from pathlib import Path
 import pytest
 
 import streamrec as sr
-from streamrec.pipeline import _commit_log
+from streamrec.commit import _commit_log, _destination_lock
+from streamrec.commit._destination import open_destination
 from streamrec.pipeline._cursor import sequence_cursor
-from streamrec.storage import _destination_lock
-from streamrec.storage._destination import open_destination
 from tests.support.s3 import SECRET_KEY, s3, s3_mount, s3_url  # noqa: F401
 from tests.support.sinks import append, committed_ids, log_files, make_sink, numbered, run, until, visible_ids
 

@@ -5,7 +5,7 @@ import errno
 import io
 import os
 
-from streamrec.storage import _destination_folder
+from streamrec.commit import _destination_folder
 
 
 class Crash(Exception):

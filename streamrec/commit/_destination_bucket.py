@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from streamrec._errors import LimitError
+from streamrec.commit._destination import CHUNK_SIZE, Destination, Spool
 from streamrec.storage._cloud import store_for, translated_errors
-from streamrec.storage._destination import CHUNK_SIZE, Destination, Spool
 from streamrec.storage._urls import display, is_http
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from streamrec.storage._destination import CHUNK_SIZE, LOG_FOLDER, Destination, Spool
+from streamrec.commit._destination import CHUNK_SIZE, LOG_FOLDER, Destination, Spool
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer

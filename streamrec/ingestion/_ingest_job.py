@@ -16,15 +16,15 @@ import anyio
 
 from streamrec._errors import SinkError, printable
 from streamrec._threads import io_pool
+from streamrec.ingestion._sink import BatchRefused, Sink, SinkContext
 from streamrec.pipeline._cursor import Cursor
-from streamrec.pipeline._sink import BatchRefused, Sink, SinkContext
 from streamrec.storage._retry import backoff
 
 if TYPE_CHECKING:
+    from streamrec._stats import Stats
     from streamrec.decode._batch import Batch
-    from streamrec.pipeline._feed import BatchSource
+    from streamrec.ingestion._feed import BatchSource
     from streamrec.pipeline._options import BatchOptions
-    from streamrec.pipeline._stats import Stats
 
 _T = TypeVar("_T")
 _logger = logging.getLogger("streamrec")

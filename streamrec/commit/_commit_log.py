@@ -17,11 +17,11 @@ from dataclasses import replace
 from typing import Any
 
 from streamrec._errors import SinkError, printable
-from streamrec.pipeline._commit_log_format import PART_NAME, SPOOL_NAME, Intent, LogState, encode
-from streamrec.pipeline._commit_log_reader import file_name, load, numbers, unlogged_part
+from streamrec.commit._commit_log_format import PART_NAME, SPOOL_NAME, Intent, LogState, encode
+from streamrec.commit._commit_log_reader import file_name, load, numbers, unlogged_part
+from streamrec.commit._destination import LOG_FOLDER, Checksum, Destination, Spool
+from streamrec.commit._destination_lock import WriterLock
 from streamrec.pipeline._cursor import Cursor
-from streamrec.storage._destination import LOG_FOLDER, Checksum, Destination, Spool
-from streamrec.storage._destination_lock import WriterLock
 
 _logger = logging.getLogger("streamrec")
 

@@ -7,13 +7,13 @@ from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager
 from typing import Any
 
+from streamrec._stats import Stats
 from streamrec.decode._batch import Batch
 from streamrec.decode._choose import DecoderLike, make_decoder
 from streamrec.discovery._source import Source
 from streamrec.pipeline._batches import BatchStream
 from streamrec.pipeline._cursor import Cursor
 from streamrec.pipeline._options import BatchOptions, Options
-from streamrec.pipeline._stats import Stats
 
 
 class BatchSource(ABC):

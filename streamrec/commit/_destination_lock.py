@@ -18,8 +18,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from streamrec._errors import SinkError, printable
-from streamrec.storage._destination import LOG_FOLDER, Destination
-from streamrec.storage._destination_folder import UNSUPPORTED
+from streamrec.commit._destination import LOG_FOLDER, Destination
+from streamrec.commit._destination_folder import UNSUPPORTED
 
 _logger = logging.getLogger("streamrec")
 

@@ -1,23 +1,21 @@
-"""A commit log driven from the event loop, and `state=`: that log kept for a sink that has none."""
+"""A commit log driven from the event loop."""
 
 from __future__ import annotations
 
 import asyncio
 import collections
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
 from streamrec._errors import SinkError
 from streamrec._threads import call_into, io_pool
-from streamrec.pipeline._commit_log import CommitLog
-from streamrec.pipeline._commit_log_reader import load, unpublished_parts
-from streamrec.pipeline._sink import Sink, SinkContext
-from streamrec.storage._destination import Destination
-from streamrec.storage._destination_lock import WriterLock
+from streamrec.commit._commit_log import CommitLog
+from streamrec.commit._commit_log_reader import load, unpublished_parts
+from streamrec.commit._destination import Destination
+from streamrec.commit._destination_lock import WriterLock
 
 if TYPE_CHECKING:
-    from streamrec.decode._batch import Batch
     from streamrec.pipeline._cursor import Cursor
 
 _T = TypeVar("_T")
@@ -93,48 +91,3 @@ async def final_cursor(destination: Destination) -> Cursor:
     if state.cursor is None:
         raise SinkError("it has no commit to start from", path=destination.path)
     return state.cursor
-
-
-class SinkWithState(Sink):
-    """Stores the cursor after each commit of another sink. A crash between the two repeats records."""
-
-    def __init__(self, sink: Sink, state: Destination) -> None:
-        self._sink = sink
-        self._thread = LogThread(state, "state")
-        self._log_failure: OSError | None = None
-
-    async def open(self, context: SinkContext) -> Cursor | None:
-        await self._use_log(self._thread.open())
-        own = await self._sink.open(context)
-        return self._thread.log.state.cursor if own is None else own
-
-    async def write(self, batch: Batch) -> None:
-        await self._sink.write(batch)
-
-    async def commit(self, cursor: Cursor) -> None:
-        await self._sink.commit(cursor)
-        await self._use_log(self._thread.run(self._thread.log.commit, cursor))
-
-    async def abort(self) -> None:
-        await self._sink.abort()
-
-    async def close(self) -> None:
-        try:
-            await self._sink.close()
-        finally:
-            await self._thread.close()
-
-    def wants_commit(self) -> bool:
-        return self._sink.wants_commit()
-
-    def is_retryable(self, error: Exception) -> bool:
-        if error is self._log_failure:
-            return super().is_retryable(error) or self._thread.log.is_outage(error)
-        return self._sink.is_retryable(error)
-
-    async def _use_log(self, call: Awaitable[None]) -> None:
-        try:
-            await call
-        except OSError as error:
-            self._log_failure = error
-            raise

@@ -9,9 +9,9 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from streamrec._errors import SinkError, printable
-from streamrec.pipeline._commit_log_format import PART_NAME, LogState, Torn, Unusable, decode
+from streamrec.commit._commit_log_format import PART_NAME, LogState, Torn, Unusable, decode
+from streamrec.commit._destination import LOG_FOLDER, Destination, open_destination
 from streamrec.pipeline._cursor import Cursor
-from streamrec.storage._destination import LOG_FOLDER, Destination, open_destination
 
 _logger = logging.getLogger("streamrec")
 

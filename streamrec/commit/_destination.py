@@ -125,9 +125,9 @@ def open_destination(location: str | os.PathLike[str]) -> Destination:
         raise ValueError("the destination is an empty string; name a folder or a URL")
     location = checked_location(location)
     if is_url(location):
-        from streamrec.storage._destination_bucket import Bucket
+        from streamrec.commit._destination_bucket import Bucket
 
         return Bucket(location)
-    from streamrec.storage._destination_folder import Folder
+    from streamrec.commit._destination_folder import Folder
 
     return Folder(location)

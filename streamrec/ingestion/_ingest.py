@@ -7,14 +7,15 @@ import os
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, Unpack
 
+from streamrec._stats import Stats
+from streamrec.commit._destination import open_destination
+from streamrec.commit._log_thread import final_cursor
+from streamrec.ingestion._feed import BatchSource, RecordSource
+from streamrec.ingestion._ingest_job import Job, StopEvent
+from streamrec.ingestion._sink import LoggedSink, Sink, as_sink, is_async
+from streamrec.ingestion._state import SinkWithState
 from streamrec.pipeline._cursor import Cursor
-from streamrec.pipeline._feed import BatchSource, RecordSource
-from streamrec.pipeline._ingest_job import Job, StopEvent
 from streamrec.pipeline._options import BatchOptions, Options, _integer, _seconds
-from streamrec.pipeline._sink import LoggedSink, Sink, as_sink, is_async
-from streamrec.pipeline._state import SinkWithState, final_cursor
-from streamrec.pipeline._stats import Stats
-from streamrec.storage._destination import open_destination
 
 if TYPE_CHECKING:
     from streamrec.decode._batch import Batch

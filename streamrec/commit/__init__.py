@@ -1,0 +1,1 @@
+"""Private: the commit log, the destinations that hold one, and their locks and leases."""

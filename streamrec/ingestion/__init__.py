@@ -1,0 +1,1 @@
+"""Private: `ingest`, its loop of writing and committing, and the sink protocol."""
