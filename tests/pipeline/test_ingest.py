@@ -10,7 +10,6 @@ import pytest
 import streamrec as sr
 from streamrec.discovery._source import Source
 from streamrec.ingestion import _ingest_job
-from streamrec.pipeline import _ingest_job
 from tests.support.frames import flip
 from tests.support.sinks import FEATURES, append, until
 
