@@ -32,8 +32,8 @@ EVERYTHING := $(BENCHING) $(VENV)/.group-training $(VENV)/.group-lint $(VENV)/.g
 demo: $(VENV)/.package ## Write a few gzip shards, and stream them into safetensors
 	$(BIN)/python examples/demo.py
 
-test: $(TESTING) ## Run the tests; those that need an optional part skip
-	$(BIN)/python -m pytest $(PYTEST_ARGS)
+test: $(TESTING) ## Run the tests in parallel; those that need an optional part skip
+	$(BIN)/python -m pytest --numprocesses auto --dist loadgroup $(PYTEST_ARGS)
 
 everything: $(EVERYTHING) ## Install the optional parts too: TensorFlow, PyTorch, JAX, Ray and the linters
 

@@ -14,6 +14,52 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
+# The tests that use one of these fixtures go to the same xdist worker, so that it is set up only once.
+COSTLY_FIXTURES = ("cluster", "s3", "tf", "ranks", "corpus_graphs", "large")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--list-passed", metavar="FILE", type=Path, help="write the tests that pass to FILE")
+    parser.addoption("--except-passed", metavar="FILE", type=Path, help="leave out the tests listed in FILE")
+
+
+def pytest_configure(config):
+    config.addinivalue_line(
+        "markers", "xdist_group(name): run on the same xdist worker as others of the name"
+    )
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """The tests spend much of their time waiting, so there are two workers for each core."""
+    return min(2 * (os.cpu_count() or 1), 12)
+
+
+@pytest.hookimpl(tryfirst=True)  # Before xdist reads the marks.
+def pytest_collection_modifyitems(config, items):
+    if listed := config.getoption("--except-passed"):
+        passed = set(json.loads(listed.read_text()))
+        config.hook.pytest_deselected(items=[item for item in items if item.nodeid in passed])
+        items[:] = [item for item in items if item.nodeid not in passed]
+    for item in items:
+        item.user_properties.append(("id", item.nodeid))  # xdist adds the group's name to `nodeid`.
+        group = next((name for name in COSTLY_FIXTURES if name in _fixtures_of(item)), None)
+        if group and not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(group))
+
+
+def _fixtures_of(item):
+    """Their names. A fixture that is given the parameter "s3" or "s3fs" asks for the server as it runs."""
+    parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    is_on_s3 = any(isinstance(value, str) and value in ("s3", "s3fs") for value in parameters)
+    return [*item.fixturenames, "s3"] if is_on_s3 else item.fixturenames
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if listed := config.getoption("--list-passed"):
+        reports = terminalreporter.getreports("passed")
+        listed.write_text(json.dumps([dict(report.user_properties)["id"] for report in reports]))
+
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():

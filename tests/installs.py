@@ -2,7 +2,8 @@
 
 python -m tests.installs [PYTHON ...]
 
-This interpreter gets a wheel, the sdist, a git URL and a build with no compiler; each other one, a wheel.
+This interpreter gets a wheel that is built from the sdist, a git URL, and the sdist with no compiler.
+Each other one gets a wheel.
 """
 
 import os
@@ -47,8 +48,7 @@ def main(other_pythons):
         run(sys.executable, "-m", "build", "--outdir", scratch / "dist", scratch / "clone")
         (wheel,), (sdist,) = scratch.glob("dist/*.whl"), scratch.glob("dist/*.tar.gz")
         python = make_environment(sys.executable, scratch / "venv")
-        check(python, "wheel", wheel, scratch)
-        check(python, "sdist", sdist, scratch)
+        check(python, "wheel from the sdist", wheel, scratch)
         check(python, "git URL", f"git+{(scratch / 'clone').as_uri()}", scratch)
         check(python, "no compiler", sdist, scratch, kernel="python", CC="/nonexistent/cc")
         for number, other in enumerate(other_pythons):

@@ -62,6 +62,8 @@ def test_every_public_name_is_there_and_documented(name):
 
 @pytest.mark.parametrize("name", ["", ".sinks", ".checkpoint", ".graph", ".ops", ".torch", ".testing"])
 def test_public_classes_show_nothing_that_the_manual_leaves_out(name):
+    if name == ".torch":
+        pytest.importorskip("torch", reason="needs the torch extra")
     module = importlib.import_module("streamrec" + name)
     manual = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
     classes = [found for public in module.__all__ if isinstance(found := getattr(module, public), type)]
