@@ -49,6 +49,7 @@ class CommitLog:
         if torn:
             name = file_name(state.entries + 1, "commit")
             self._warn(name, "is an unfinished commit, and is dropped")
+            self._lock.check()
             self.destination.delete(name)
         spools = set(filter(SPOOL_NAME.fullmatch, names))
         if state.intents:
@@ -87,7 +88,7 @@ class CommitLog:
         """Make the parts of the last commit visible."""
         if self.state.intents:
             for name, intent in self.state.intended_parts().items():
-                self.destination.move(f"{LOG_FOLDER}/{intent.spool}", name)
+                self._move(f"{LOG_FOLDER}/{intent.spool}", name)
             # With an entry after it, damage to the commit can never pass for a torn write.
             self._append(intents=())
 
@@ -125,8 +126,16 @@ class CommitLog:
             raise SinkError("this file does not match the size and checksum in its commit", path=path)
         if found is not None:
             self._warn(name, "was left torn, and is written again")
+            self._lock.check()
             self.destination.delete(name)
+        self._move(spool, name)
+
+    def _move(self, spool: str, name: str) -> None:
+        self._lock.check()
         self.destination.move(spool, name)
+        # A successor may have found the copy half made and deleted it. Then it needs the spool.
+        self._lock.check()
+        self.destination.delete(spool)
 
     def _append(self, **changes: Any) -> None:
         state = replace(self.state, entries=self.state.entries + 1, **changes)

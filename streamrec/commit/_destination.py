@@ -116,7 +116,10 @@ class Destination(ABC):
 
     @abstractmethod
     def move(self, name: str, new_name: str) -> None:
-        """Give a file a new name, atomically where the storage can. The old name goes last."""
+        """Put a file under a new name, atomically where the storage can, and return once it is there.
+
+        Where that takes a copy, the old name stays for the caller to delete.
+        """
 
 
 def open_destination(location: str | os.PathLike[str]) -> Destination:

@@ -73,7 +73,15 @@ class Bucket(Destination):
                 with self.request(name) as (store, key):
                     store.head(key)
             raise
-        self.delete(name)
+        # S3 can report a failed copy with status 200, and Azure answers before a copy is done.
+        if not self.exists(new_name) or self._ending(new_name) != self._ending(name):
+            raise OSError(errno.EIO, "the store accepted a copy and has not made it", self.path_of(new_name))
+
+    def _ending(self, name: str) -> tuple[int, bytes]:
+        """The size and the last bytes of an object, which an unfinished copy does not have yet."""
+        with self.request(name) as (store, key):
+            size = store.head(key)["size"]
+            return size, bytes(store.get_range(key, start=max(size - 4096, 0), end=size)) if size else b""
 
 
 class _Upload(Spool):

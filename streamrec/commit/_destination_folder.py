@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 UNSUPPORTED = frozenset({errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL})
 _FORBIDDEN = UNSUPPORTED | {errno.EPERM, errno.EACCES, errno.EXDEV}
+_LOST_RACE = (errno.ESTALE, errno.EEXIST)
 _SHARED_FILE_SYSTEMS = frozenset(
     "9p afs beegfs ceph cifs fuse glusterfs gpfs lustre nfs nfs4 smb3 smbfs vboxsf virtiofs wekafs".split()  # noqa: SIM905
 )
@@ -74,7 +75,6 @@ class Folder(Destination):
             if error.errno not in _FORBIDDEN:
                 raise
             self._write(new_name, self.chunks(name))
-            self.delete(name)
         else:
             _sync_folder(os.path.dirname(self.path_of(new_name)))
 
@@ -84,12 +84,14 @@ class Folder(Destination):
             for chunk in chunks:
                 spool.write(chunk)
             spool.finish()
-        except OSError:
-            # After a failed fsync the page cache still shows a whole file, which nobody may trust.
+        except OSError as error:
             with contextlib.suppress(OSError):
                 spool.close()
+            # After a failed fsync a local disk still shows a whole file, which nobody may trust. A mount
+            # may create the file only when it is closed, so there the name can be another writer's.
             with contextlib.suppress(OSError):
-                self.delete(name)
+                if error.errno not in _LOST_RACE and self.local_folder():
+                    self.delete(name)
             raise
 
 

@@ -48,7 +48,7 @@ class Memory(Destination):
         raise AssertionError("recovery writes no part")
 
     def move(self, name, new_name):
-        self.create(new_name, self.files.pop(name))
+        self.create(new_name, self.files[name])
 
 
 def check(data):

@@ -1,6 +1,7 @@
 import pytest
 
 from streamrec.ingestion import _ingest_job
+from tests.support.mock_bucket import bucket  # noqa: F401
 from tests.support.sinks import FORMATS, append
 
 
