@@ -6,8 +6,9 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from streamrec._checks import refuse_unknown
+from streamrec._options import Options, names_in
 from streamrec.discovery._source import Source
-from streamrec.pipeline._options import BatchOptions, Options
 from streamrec.storage._blocking import is_url
 from streamrec.storage._entry import Entry
 
@@ -16,8 +17,9 @@ def checked_options(options: dict[str, Any], refused: Mapping[str, str]) -> dict
     """Check keywords for `read_batches` now. `refused` gives the reason for each that cannot be used."""
     for name in options.keys() & refused.keys():
         raise TypeError(f"{name}= cannot be used here: {refused[name]}")
-    Options.of(options, BatchOptions)
-    return options
+    refuse_unknown(options, (name for name in names_in("read", "batch") if name not in refused))
+    checked = Options(**options)
+    return {name: None if value is None else getattr(checked, name) for name, value in options.items()}
 
 
 def reopenable(source: Any) -> Any:
@@ -34,8 +36,9 @@ def reopenable(source: Any) -> Any:
 def list_files(source: Any, options: dict[str, Any]) -> list[Entry]:
     """List now, with locations that hold in any working directory. Takes the filters out of `options`."""
     filters = {name: options.pop(name, None) for name in ("include", "exclude")}
+    files = Options.among(options | filters).make_source(reopenable(source))
     entries = []
-    for entry in Source(reopenable(source), **filters).list_blocking():
+    for entry in files.list_blocking():
         if entry.location is None:
             raise TypeError(f"the source must be files or URLs, and {entry.path} is neither")
         location = entry.location if is_url(entry.location) else os.path.join(os.getcwd(), entry.location)

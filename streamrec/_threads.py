@@ -8,24 +8,51 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
+import math
 import os
 import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
+from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 _T = TypeVar("_T")
 _P = ParamSpec("_P")
 
 _IDLE_SECONDS = 10.0
+_SYSTEM_ROOT = Path("/")
 
 
 def usable_cores() -> int:
-    """The number of cores that this process may run on."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    """The number of cores that this process may run on, and that its container's CPU quota pays for."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min([cores, *_cpu_quotas(_SYSTEM_ROOT)])
+
+
+@functools.cache
+def _cpu_quotas(root: Path) -> list[int]:
+    """The CPU quotas of this process's control groups and of the groups above them, in whole cores."""
+    try:
+        memberships = (root / "proc/self/cgroup").read_bytes().splitlines()
+    except OSError:
+        return []
+    quotas = []
+    for line in memberships:
+        _, controllers, group = os.fsdecode(line).split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        # Version 1 has a hierarchy for each set of controllers. Version 2 has one, and names no controller.
+        names = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
+        own = Path(group.lstrip("/"))
+        for part in (own, *own.parents):  # A container may see its own group at the top of the hierarchy.
+            folder = root / "sys/fs/cgroup" / controllers / part
+            with contextlib.suppress(OSError, ValueError):  # With no quota, version 2 has the word "max".
+                quota, period = map(int, " ".join((folder / name).read_text() for name in names).split())
+                if quota > 0:
+                    quotas.append(math.ceil(quota / period))
+    return quotas
 
 
 class ThreadPool(Executor):

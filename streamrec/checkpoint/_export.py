@@ -11,17 +11,18 @@ import re
 import secrets
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Unpack
 
 import numpy as np
 
+from streamrec._checks import integer, plain_function
 from streamrec._errors import DecodeError
+from streamrec._options import Options, takes_options
+from streamrec._stats import Stats
 from streamrec.checkpoint._catalog import Catalog, Patterns, StoredTensor
 from streamrec.checkpoint._locate import open_checkpoint
-from streamrec.checkpoint._stream import LoadingStream, TensorOptions
+from streamrec.checkpoint._stream import LoadingStream, tensor_options
 from streamrec.commit._destination import Destination, open_destination
 from streamrec.decode._tensor_proto import Array, from_stored
-from streamrec.pipeline._options import Options
 from streamrec.storage import _blocking
 from streamrec.storage._urls import Location
 
@@ -53,6 +54,7 @@ class ExportReport:
     nbytes: int
 
 
+@takes_options
 def export_safetensors(
     path: Location,
     dest: Location,
@@ -61,16 +63,25 @@ def export_safetensors(
     exclude: Patterns = None,
     rename: Callable[[str], str] | None = None,
     max_shard_size: int = MAX_SHARD_SIZE,
-    **options: Unpack[TensorOptions],
+    memory_limit: int = 256 << 20,
+    workers: int | None = None,
+    io_timeout: float | None = 60.0,
+    stats: Stats | None = None,
 ) -> ExportReport:
     """Write a checkpoint's tensors to `dest`, a file or URL. It blocks; other options are `read_tensors`'.
 
     Past `max_shard_size` bytes, `model.safetensors` becomes `model-00001-of-0000N.safetensors`, ... and
     `model.safetensors.index.json`. No file gets its name until every tensor has been verified and written.
+
+    Args:
+        include: Only tensors that match one of these, as in `read_tensors`.
+        exclude: Leave out tensors that match one of these.
+        rename: A function from a tensor's name in the checkpoint to its name in the files.
     """
-    checked = Options.of(options, TensorOptions)
-    if max_shard_size < 1:
-        raise ValueError(f"max_shard_size must be at least 1, not {max_shard_size}")
+    checked = tensor_options(memory_limit, workers, io_timeout, stats)
+    max_shard_size = integer("max_shard_size", max_shard_size, 1)
+    if rename is not None:
+        plain_function("rename", rename)
     catalog = open_checkpoint(path)
     chosen = catalog.select(include, exclude)
     if catalog.tensors and not chosen:

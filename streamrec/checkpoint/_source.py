@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AbstractAsyncContextManager
@@ -9,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from streamrec._options import Options
 from streamrec._stats import Stats
 from streamrec.checkpoint._catalog import Catalog, Patterns, StoredTensor, as_patterns
 from streamrec.checkpoint._stream import LoadingStream
@@ -16,7 +18,6 @@ from streamrec.decode._batch import Batch
 from streamrec.decode._tensor_proto import Array
 from streamrec.ingestion._feed import BatchSource
 from streamrec.pipeline._cursor import Cursor, sequence_cursor, sequence_position
-from streamrec.pipeline._options import BatchOptions, Options
 from streamrec.storage._urls import Location, display
 
 # These would change what is delivered, and mean nothing for tensors. Other options only tune record files.
@@ -39,9 +40,9 @@ class Source(BatchSource):
         return {"decoder": "checkpoint", "features": None}
 
     def _feed(
-        self, resume: Cursor | None, stats: Stats, options: BatchOptions
+        self, resume: Cursor | None, stats: Stats, options: Options
     ) -> AbstractAsyncContextManager[AsyncIterator[Batch]]:
-        checked, usual = Options.of({**options, "resume": resume, "stats": stats}, BatchOptions), Options()
+        checked, usual = dataclasses.replace(options, resume=resume, stats=stats), Options()
         for name in _RECORDS_ONLY:
             if getattr(checked, name) != getattr(usual, name):
                 hint = "; give it to checkpoint.Source" if name in ("include", "exclude") else ""

@@ -9,16 +9,16 @@ import os
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from typing import Any, TypedDict, TypeVar, Unpack
+from typing import Any, TypeVar
 
 from streamrec._errors import printable
+from streamrec._options import Options, takes_options
 from streamrec._stats import Stats
 from streamrec._threads import io_pool
 from streamrec.checkpoint._catalog import Catalog, Patterns, StoredTensor, as_patterns
 from streamrec.checkpoint._locate import open_checkpoint
 from streamrec.decode._tensor_proto import Array
 from streamrec.pipeline._budget import Outbox, Wakeup
-from streamrec.pipeline._options import Options
 from streamrec.pipeline._stream import Stream
 from streamrec.pipeline._workers import Workers
 from streamrec.storage._retry import within
@@ -32,11 +32,9 @@ _GROUP_COUNT = 128  # and so many tensors.
 _REQUESTS = 16  # An object store is slow to answer, and answers many at once.
 
 
-class TensorOptions(TypedDict, total=False):
-    memory_limit: int
-    workers: int | None
-    io_timeout: float | None
-    stats: Stats | None
+def tensor_options(memory_limit: Any, workers: Any, io_timeout: Any, stats: Any) -> Options:
+    """Check the options that apply to reading tensors."""
+    return Options(memory_limit=memory_limit, workers=workers, io_timeout=io_timeout, stats=stats)
 
 
 class LoadingStream(Stream[_T]):
@@ -202,8 +200,16 @@ class TensorStream(LoadingStream[tuple[str, Array]]):
         return tensor.name, array
 
 
+@takes_options
 def read_tensors(
-    path: Location, include: Patterns = None, *, exclude: Patterns = None, **options: Unpack[TensorOptions]
+    path: Location,
+    include: Patterns = None,
+    *,
+    exclude: Patterns = None,
+    memory_limit: int = 256 << 20,
+    workers: int | None = None,
+    io_timeout: float | None = 60.0,
+    stats: Stats | None = None,
 ) -> TensorStream:
     """Stream a checkpoint as `(name, array)`, verified and in file order, with `async with` or `with`.
 
@@ -218,4 +224,4 @@ def read_tensors(
 
     A variant, or a tensor of unknown dtype, is left out, with a warning on the logger "streamrec".
     """
-    return TensorStream(path, include, exclude, Options.of(options, TensorOptions))
+    return TensorStream(path, include, exclude, tensor_options(memory_limit, workers, io_timeout, stats))

@@ -14,6 +14,7 @@ from typing import IO, Annotated, Any
 import typer
 
 import streamrec
+from streamrec._options import Options
 from streamrec.cli._options import Sources, reader_flags, size_option
 from streamrec.cli._output import (
     WRONG_CALL,
@@ -69,7 +70,6 @@ def convert(
     Payloads are copied as they are, in order. Split files are named FILE-00000-of-0000N, with FILE's
     suffixes last. No output appears unless all of it is whole.
     """
-    from streamrec.discovery._source import Source
     from streamrec.storage._blocking import is_url
 
     if is_url(to):
@@ -99,7 +99,7 @@ def convert(
         return numbered if splits else [target]
 
     open_writer(target)  # Opens nothing yet, but refuses a wrong codec or level before any reading.
-    entries = Source(sources, include=options.get("include"), exclude=options.get("exclude")).list_blocking()
+    entries = Options(**options).make_source(sources).list_blocking()
     targets = Targets([entry.location or 0 for entry in entries], force)
     if to == "-" or (target.exists() and not target.is_file() and not target.is_dir()):
         if splits or as_json:

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 import streamrec
+from streamrec._options import Options
 from streamrec.cli._options import FLAG_NAMES, Sources, reader_flags
 from streamrec.cli._output import (
     WRONG_CALL,
@@ -45,10 +46,9 @@ def index(
 
     A file that fails is reported, and the others are still indexed.
     """
-    from streamrec.discovery._source import Source
     from streamrec.records._codecs import normalize_compression
 
-    entries = Source(sources, include=options.get("include"), exclude=options.get("exclude")).list_blocking()
+    entries = Options(**options).make_source(sources).list_blocking()
     for entry in entries:
         if entry.location is None:
             fail(f"{entry.path} is a pipe: only a file can have an index", WRONG_CALL)

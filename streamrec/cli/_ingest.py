@@ -39,7 +39,7 @@ class Format(enum.StrEnum):
     tfrecord = "tfrecord"
 
 
-@reader_flags(without=())
+@reader_flags(without=(), scopes=("read", "batch", "ingest"))
 def ingest(
     sources: Sources,
     options: dict[str, Any],
@@ -47,9 +47,6 @@ def ingest(
     part_format: Annotated[Format, typer.Option("--format", help="The parts' format.")] = Format.safetensors,
     schema: SchemaFlag = None,
     max_tensor_size: MaxTensorSizeFlag = None,
-    commit_interval: Annotated[
-        float | None, typer.Option(metavar="SECONDS", help="Commit at least this often.")
-    ] = None,
     start_from: Annotated[
         str | None, typer.Option(metavar="OLD_DEST", help="Begin where the job into OLD_DEST stopped.")
     ] = None,
@@ -57,17 +54,6 @@ def ingest(
     to_compression: Annotated[
         str | None, typer.Option(metavar="CODEC", help="The codec of Parquet or TFRecord parts, or none.")
     ] = None,
-    batch_size: Annotated[int | None, typer.Option(metavar="N", help="Records in one write.")] = None,
-    provenance: Annotated[
-        bool, typer.Option("--provenance", help="Add the columns _path and _offset.")
-    ] = False,
-    max_latency: Annotated[
-        float | None, typer.Option(metavar="SECONDS", help="With --follow: write a short batch after this.")
-    ] = None,
-    sink_timeout: Annotated[
-        float | None, typer.Option(metavar="SECONDS", help="Deadline for one write or commit to DEST.")
-    ] = None,
-    sink_retries: Annotated[int | None, typer.Option(metavar="N", help="Retries when DEST fails.")] = None,
     lock: Annotated[
         str | None, typer.Option(metavar="auto|lease", help="lease: for mounts whose file locks do not work.")
     ] = None,
@@ -91,8 +77,6 @@ def ingest(
     settings = {"part_size": part_size, "lock": lock, "lease_timeout": lease_timeout, "spool_dir": spool_dir}
     sink = built_in_sink(part_format, to, to_compression, **settings)
     warn_if_misnamed(to, part_format, "it is a folder of parts, and --format chooses theirs")
-    options |= _given(commit_interval=commit_interval, start_from=start_from, batch_size=batch_size)
-    options |= _given(max_latency=max_latency, sink_timeout=sink_timeout, sink_retries=sink_retries)
     stats, decoder = options["stats"], decoder_from(schema, max_tensor_size)
 
     async def run() -> bool:
@@ -106,7 +90,7 @@ def ingest(
         # The loop's handlers wake it. A plain one can go unnoticed for as long as the loop is idle.
         for number in _STOP_SIGNALS:
             loop.add_signal_handler(number, on_signal)
-        await streamrec.ingest(sources, sink, decoder, stop=stop, provenance=provenance, **options)
+        await streamrec.ingest(sources, sink, decoder, stop=stop, start_from=start_from, **options)
         return stop.is_set()
 
     with reading_progress("Ingesting", stats):
@@ -124,7 +108,3 @@ def ingest(
     skips = f", {counted(stats.skips, 'skip')}" if stats.skips else ""
     amount = f"{counted(stats.records, 'new record')} ({human_size(stats.bytes)}{skips})"
     emit(f"{amount} ingested in {stats.seconds:.1f} s, {counted(stats.commits, 'commit')}")
-
-
-def _given(**flags: Any) -> dict[str, Any]:
-    return {name: value for name, value in flags.items() if value is not None}

@@ -1,17 +1,17 @@
-"""The readers' options as flags, declared once for all commands that read records."""
+"""The readers' options as flags, made from the table of options for all commands that read records."""
 
 from __future__ import annotations
 
 import functools
 import inspect
-import re
 from collections.abc import Callable
-from decimal import Decimal
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import streamrec
+from streamrec._checks import parse_size
+from streamrec._options import TABLE, Scope, names_in
 from streamrec.cli._output import WRONG_CALL, describe_error, fail, note
 
 if TYPE_CHECKING:
@@ -27,25 +27,23 @@ SchemaFlag = Annotated[
 ]
 
 
-def parse_size(text: str) -> int:
-    """A number of bytes: 4096, 64MB, 1.5GiB. A bare K, M, G or T is binary."""
-    match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?(?:([kmgt])(i?b?)|b)?", str(text).strip().lower())
-    if match is None or ("." in match[1] and not match[2]):
-        raise typer.BadParameter(f"{text!r} is not a size such as 4096, 64MB or 1GiB")
-    base = 1000 if match[3] == "b" else 1024
-    return int(Decimal(match[1]) * base ** " kmgt".index(match[2] or " "))
+def _parser(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    """Show the reason why `parse` refuses a text, which typer would drop."""
 
+    def parser(text: str) -> Any:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise typer.BadParameter(str(error)) from None
 
-def _parse_shard(text: str) -> tuple[int, int]:
-    match = re.fullmatch(r"([0-9]+) ?[/,] ?([0-9]+)", text.strip())
-    if match is None:
-        raise typer.BadParameter(f"{text!r} is not INDEX/COUNT, such as 0/4")
-    return int(match[1]), int(match[2])
+    return parser
 
 
 def size_option(help_text: str, *names: str) -> Any:
     """A flag that takes a size."""
-    return typer.Option(*names, parser=parse_size, metavar="SIZE", show_default=False, help=help_text)
+    return typer.Option(
+        *names, parser=_parser(parse_size), metavar="SIZE", show_default=False, help=help_text
+    )
 
 
 MaxTensorSizeFlag = Annotated[
@@ -53,54 +51,37 @@ MaxTensorSizeFlag = Annotated[
 ]
 
 
-def _flag(kind: Any, metavar: str, help_text: str, **settings: Any) -> Any:
-    return Annotated[kind | None, typer.Option(metavar=metavar, help=help_text, **settings)]
+def _flag(name: str) -> Any:
+    """The annotation that makes an option a flag. It is None unless given, so the library's default holds."""
+    row = TABLE[name]
+    kind, help_text, spelling = row.kind, row.help, "--" + name.replace("_", "-")
+    value_type: Any = kind.types[0]
+    if value_type is bool and row.default:
+        spelling += f"/--no-{spelling[2:]}"
+        help_text += " On by default."
+    elif kind.parse:
+        value_type = str
+    elif value_type is list:
+        value_type = list[str]
+        help_text += " May be repeated."
+    if row.default and kind.metavar == "SIZE":
+        help_text += f" Default: {row.default >> 20}MiB."
+    elif row.default and value_type is not bool:
+        help_text += f" Default: {row.default}."
+    parser = _parser(kind.parse) if kind.parse else None
+    option = typer.Option(spelling, metavar=kind.metavar, help=help_text, parser=parser, show_default=False)
+    return Annotated[value_type | None, option]
 
 
-# Each is None unless given, so that the defaults are the library's.
-_FLAGS: dict[str, Any] = {
-    "compression": _flag(str, "CODEC", "The input's codec. By default it is told from the content."),
-    "offset": Annotated[
-        int | None, size_option("Start at the frame at this uncompressed offset (one file).")
-    ],
-    "skip": _flag(int, "N", "Leave out the first N records."),
-    "limit": _flag(int, "N", "Read at most N records."),
-    "shard": _flag(str, "INDEX/COUNT", "Read one of COUNT disjoint parts, from 0.", parser=_parse_shard),
-    "verify": Annotated[
-        bool | None, typer.Option("--verify/--no-verify", help="Check payload CRCs (default).")
-    ],
-    "on_error": _flag(
-        str,
-        "raise|skip|skip_file",
-        "At damage: stop, skip it, or skip the file's rest. Default: raise; in verify, skip.",
-    ),
-    "max_errors": _flag(int, "N", "Stop after more than N skips."),
-    "include": _flag(list[str], "GLOB", "In folders, read only names that match. May be repeated."),
-    "exclude": _flag(list[str], "GLOB", "In folders, leave out these names as well as the usual ones."),
-    "max_record_size": Annotated[int | None, size_option("Refuse larger records. Default: 1GiB.")],
-    "max_bytes": Annotated[int | None, size_option("Refuse more input than this, after inflating.")],
-    "memory_limit": Annotated[
-        int | None, size_option("Bound on data that has been read but not used. Default: 256MiB.")
-    ],
-    "buffer_size": Annotated[int | None, size_option("Size of one read.")],
-    "max_open_files": _flag(int, "N", "Bound on open input files."),
-    "workers": _flag(int, "N", "Threads that inflate, check and decode. Default: one a core."),
-    "ordered": Annotated[
-        bool | None, typer.Option("--ordered/--no-ordered", help="Keep file order (default).")
-    ],
-    "io_timeout": _flag(float, "SECONDS", "Deadline for one storage call."),
-    "io_retries": _flag(int, "N", "Retries of a failing storage call."),
-    "follow": Annotated[bool | None, typer.Option("--follow", help="Keep reading new and growing files.")],
-    "poll_interval": _flag(float, "SECONDS", "With --follow: the time between looks for new data."),
-    "tail_timeout": _flag(float, "SECONDS", "With --follow: report a record left unfinished for this long."),
-}
-FLAG_NAMES = tuple(_FLAGS)
+FLAG_NAMES = tuple(name for name, row in TABLE.items() if row.is_flag)
 FOLLOWING = ("follow", "poll_interval", "tail_timeout")
 
 
-def reader_flags(*, without: tuple[str, ...] = FOLLOWING) -> Callable[[Callable[..., None]], Any]:
+def reader_flags(
+    *, without: tuple[str, ...] = FOLLOWING, scopes: tuple[Scope, ...] = ("read",)
+) -> Callable[[Callable[..., None]], Any]:
     """Give a command the readers' flags. It gets those that were used as its parameter `options`."""
-    names = [name for name in _FLAGS if name not in without]
+    names = [name for name in names_in(*scopes) if name in FLAG_NAMES and name not in without]
 
     def decorate(command: Callable[..., None]) -> Any:
         @functools.wraps(command)
@@ -115,7 +96,7 @@ def reader_flags(*, without: tuple[str, ...] = FOLLOWING) -> Callable[[Callable[
         keyword = inspect.Parameter.KEYWORD_ONLY
         parameters = [p.replace(kind=keyword) for name, p in own.items() if name != "options"]
         parameters += [
-            inspect.Parameter(name, keyword, default=None, annotation=_FLAGS[name]) for name in names
+            inspect.Parameter(name, keyword, default=None, annotation=_flag(name)) for name in names
         ]
         run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}

@@ -10,30 +10,18 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import typer
-
 import streamrec as sr
-from streamrec.cli._options import parse_size
+from streamrec._checks import parse_size, without_none
+from streamrec._options import TABLE, Options
 from streamrec.daemon._table import Table, import_named
 from streamrec.decode._choose import make_decoder
 from streamrec.decode._schema import decoder_from_json
 from streamrec.discovery._select import has_magic
-from streamrec.discovery._source import Source
 from streamrec.ingestion._sink import is_async
-from streamrec.pipeline._options import BatchOptions, Options, _seconds
 from streamrec.sinks._by_name import FORMATS, built_in_sink
 from streamrec.storage._cloud import store_for
 from streamrec.storage._urls import checked_location, is_url
 
-_READER_KEYS: dict[str, tuple[type, ...]] = {
-    **dict.fromkeys(("batch_size", "workers", "max_open_files", "io_retries"), (int,)),
-    **dict.fromkeys(("poll_interval", "max_latency", "tail_timeout", "io_timeout"), (float,)),
-    **dict.fromkeys(("include", "exclude"), (str, list)),
-    **dict.fromkeys(("provenance", "verify"), (bool,)),
-    "compression": (str,),
-    "shard": (list,),
-}
-_SIZE_KEYS = ("memory_limit", "buffer_size", "max_record_size")
 _BUILT_IN_KEYS = ("format", "to_compression", "part_size", "lock", "lease_timeout", "spool_dir")
 
 
@@ -48,25 +36,21 @@ class Job:
 
     def reads_its_output(self) -> bool:
         """Blocking."""
-        source = Source(self.source, include=self.options.get("include"), exclude=self.options.get("exclude"))
+        source = Options.among(self.options).make_source(self.source)
         return self.output is not None and source.would_list(self.output)
 
 
 def read_job(name: str, table: Table, folder: str) -> Job:
     """The job is of no use if this added to the table's problems."""
     locate = partial(_location, folder)
-    options = _reader_options(table)
-    options |= _given(
-        commit_interval=table.take("commit_interval", float, convert=partial(_seconds, "it")),
-        sink_timeout=table.take("sink_timeout", float, convert=partial(_seconds, "it")),
+    options = _table_options(table)
+    options |= without_none(
         start_from=table.take("start_from", str, convert=locate),
         state=table.take("state", str, convert=locate),
     )
     source = table.take("source", str, list, convert=partial(_source, folder))
     if "source" not in table:
         table.complain("source", "is missing")
-    with table.checking(""):
-        Source([], include=options.get("include"), exclude=options.get("exclude"))
 
     table.at_most_one("to", "sink")
     if "to" not in table and "sink" not in table:
@@ -85,28 +69,26 @@ def read_job(name: str, table: Table, folder: str) -> Job:
     )
 
 
-def _given(**values: Any) -> dict[str, Any]:
-    return {key: value for key, value in values.items() if value is not None}
+def _table_options(table: Table) -> dict[str, Any]:
+    """The keys that are options of `ingest`. One with a wrong value is left out, and noted as a problem."""
 
+    def checked(name: str, value: Any) -> Any:
+        kind = TABLE[name].kind
+        return kind.check(name, kind.parse(value) if kind.parse and isinstance(value, str) else value)
 
-def _reader_options(table: Table) -> dict[str, Any]:
-    options = _given(
-        **{key: table.take(key, *kinds) for key, kinds in _READER_KEYS.items()},
-        **{key: table.take(key, int, str, convert=_size) for key in _SIZE_KEYS},
-        transform=table.take("transform", str, convert=import_named),
-        on_error=table.choose("on_error", "skip_file", "skip", "raise"),
+    options = without_none(
+        **{
+            name: table.take(name, *row.kind.types, convert=partial(checked, name))
+            for name, row in TABLE.items()
+            if row.is_config_key
+        },
+        transform=table.take("transform", str, convert=lambda text: checked("transform", import_named(text))),
     )
-    for key, value in options.items():
-        with table.checking(key):
-            Options.of({key: value}, BatchOptions)
-    return options
+    return {"on_error": "skip_file", **options}
 
 
 def _size(value: int | str) -> int:
-    try:
-        return value if isinstance(value, int) else parse_size(value)
-    except typer.BadParameter as error:
-        raise ValueError(error.message) from None
+    return value if isinstance(value, int) else parse_size(value)
 
 
 def _location(folder: str, text: str) -> str:

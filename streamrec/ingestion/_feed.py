@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager
 from typing import Any
 
+from streamrec._options import Options
 from streamrec._stats import Stats
 from streamrec.decode._batch import Batch
 from streamrec.decode._choose import DecoderLike, make_decoder
-from streamrec.discovery._source import Source
 from streamrec.pipeline._batches import BatchStream
 from streamrec.pipeline._cursor import Cursor
-from streamrec.pipeline._options import BatchOptions, Options
 
 
 class BatchSource(ABC):
@@ -25,7 +25,7 @@ class BatchSource(ABC):
 
     @abstractmethod
     def _feed(
-        self, resume: Cursor | None, stats: Stats, options: BatchOptions
+        self, resume: Cursor | None, stats: Stats, options: Options
     ) -> AbstractAsyncContextManager[AsyncIterator[Batch]]:
         """The batches after `resume`. One with no rows only moves the cursor; a cancelled wait loses none."""
 
@@ -35,9 +35,8 @@ class BatchSource(ABC):
 
 
 class RecordSource(BatchSource):
-    def __init__(self, source: object, decoder: DecoderLike, options: BatchOptions) -> None:
-        checked = Options.of(options, BatchOptions)
-        self._source = Source(source, include=checked.include, exclude=checked.exclude)
+    def __init__(self, source: object, decoder: DecoderLike, options: Options) -> None:
+        self._source = options.make_source(source)
         self._decoder = make_decoder(decoder)
         self._latest: BatchStream | None = None
 
@@ -48,9 +47,9 @@ class RecordSource(BatchSource):
     def _describe(self) -> dict[str, Any]:
         return self._decoder._describe()
 
-    def _feed(self, resume: Cursor | None, stats: Stats, options: BatchOptions) -> BatchStream:
-        checked = Options.of({**options, "resume": resume, "stats": stats}, BatchOptions)
-        self._latest = BatchStream(self._source, checked, self._decoder, for_sink=True)
+    def _feed(self, resume: Cursor | None, stats: Stats, options: Options) -> BatchStream:
+        options = dataclasses.replace(options, resume=resume, stats=stats)
+        self._latest = BatchStream(self._source, options, self._decoder, for_sink=True)
         return self._latest
 
     def _would_list(self, destination: str) -> bool:

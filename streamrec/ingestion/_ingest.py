@@ -1,44 +1,87 @@
-"""`ingest`: its arguments, and the checks that come before a job starts."""
+"""`ingest` and its blocking form: their arguments, and the checks that come before a job starts."""
 
 from __future__ import annotations
 
+import asyncio
+import concurrent.futures
 import contextlib
+import contextvars
+import inspect
 import os
-from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any, Unpack
+import threading
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import Any
 
+from streamrec._options import OnError, Options, takes_options
 from streamrec._stats import Stats
+from streamrec._threads import user_code_pool
 from streamrec.commit._destination import open_destination
 from streamrec.commit._log_thread import final_cursor
+from streamrec.decode._batch import Batch
+from streamrec.decode._choose import DecoderLike
 from streamrec.ingestion._feed import BatchSource, RecordSource
 from streamrec.ingestion._ingest_job import Job, StopEvent
 from streamrec.ingestion._sink import LoggedSink, Sink, as_sink, is_async
 from streamrec.ingestion._state import SinkWithState
 from streamrec.pipeline._cursor import Cursor
-from streamrec.pipeline._options import BatchOptions, Options, _integer, _seconds
+from streamrec.records._bundle import Skip
 
-if TYPE_CHECKING:
-    from streamrec.decode._batch import Batch
-    from streamrec.decode._choose import DecoderLike
+_POLL_SECONDS = 0.05
 
 
+@takes_options
 async def ingest(
     source: Any,
     sink: Sink | Callable[[Batch], Awaitable[object]],
     decoder: DecoderLike = None,
     *,
     state: str | os.PathLike[str] | None = None,
-    commit_interval: float | None = 10.0,
     start_from: Cursor | str | os.PathLike[str] | None = None,
     stop: StopEvent | None = None,
+    commit_interval: float | None = 10.0,
     sink_timeout: float | None = 300.0,
     sink_retries: int | None = 8,
-    **options: Unpack[BatchOptions],
+    compression: str | None = "auto",
+    include: str | Iterable[str] | None = None,
+    exclude: str | Iterable[str] | None = None,
+    allow_missing_shards: bool = False,
+    offset: int = 0,
+    shard: tuple[int, int] | None = None,
+    skip: int = 0,
+    limit: int | None = None,
+    ordered: bool = True,
+    resume: Cursor | None = None,
+    follow: bool = False,
+    poll_interval: float = 0.25,
+    tail_timeout: float = 60.0,
+    verify: bool = True,
+    on_error: OnError = "raise",
+    max_errors: int | None = None,
+    on_skip: Callable[[Skip], object] | None = None,
+    max_record_size: int = 1 << 30,
+    max_bytes: int | None = None,
+    workers: int | None = None,
+    memory_limit: int = 256 << 20,
+    buffer_size: int | None = None,
+    max_open_files: int = 16,
+    io_timeout: float | None = 60.0,
+    io_retries: int | None = 8,
+    stats: Stats | None = None,
+    batch_size: int = 1024,
+    drop_remainder: bool = False,
+    transform: Callable[[Batch], Mapping[str, Any]] | None = None,
+    provenance: bool = False,
+    max_latency: float = 0.25,
+    shuffle: bool = False,
+    seed: int = 0,
+    epoch: int = 0,
+    shuffle_bytes: int = 64 << 20,
 ) -> Stats:
     """Stream `source` into `sink`, from where the sink's last commit ended, and return the job's stats.
 
-    `source`, `decoder` and `options` are those of `read_batches`; a `checkpoint.Source` is a source too.
-    An error of the source is raised after every good record before it has been committed.
+    `source`, `decoder` and the options for reading are those of `read_batches`, but a job cannot `shuffle`.
+    A `checkpoint.Source` is a source too. An error of the source is raised after every good record before
+    it has been committed.
 
     Args:
         state: A folder or URL that keeps the cursor for a sink that does not store it.
@@ -48,23 +91,22 @@ async def ingest(
         sink_timeout: Seconds for each call of the sink. Running out is a retryable failure.
         sink_retries: How often to replay without a commit in between. None: for ever.
     """
-    checked = Options.of(options, BatchOptions)
-    if commit_interval is not None and commit_interval != 0:
-        commit_interval = _seconds("commit_interval", commit_interval)
-    if sink_timeout is not None:
-        sink_timeout = _seconds("sink_timeout", sink_timeout)
-    if sink_retries is not None:
-        sink_retries = _integer("sink_retries", sink_retries, 0)
+    options = Options.among(locals())
+    if options.shuffle:
+        raise ValueError(
+            "ingest cannot shuffle, since a later run must find the files that are new: ingest in order, and"
+            " shuffle when you read"
+        )
+    if not isinstance(state, str | os.PathLike | None):
+        raise TypeError(f"state must be a folder or URL, not {type(state).__name__}")
     if stop is not None and not is_async(getattr(stop, "wait", None)):  # A thread's would block the loop.
         kind = f"{type(stop).__module__}.{type(stop).__name__}"
         raise TypeError(f"stop must be an asyncio.Event or an anyio.Event, not {kind}")
     if not isinstance(start_from, Cursor | str | os.PathLike | None):
         raise TypeError(f"start_from must be a Cursor or a destination, not {type(start_from).__name__}")
-    if start_from is not None and checked.resume is not None:
+    if start_from is not None and options.resume is not None:
         raise ValueError("start_from and resume both say where to begin; give one")
-    origin = checked.resume if start_from is None else start_from
-    options.pop("resume", None)
-    options.pop("stats", None)
+    origin = options.resume if start_from is None else start_from
 
     name = getattr(sink, "__name__", type(sink).__name__)
     sink = as_sink(sink)
@@ -94,13 +136,120 @@ async def ingest(
         name=name,
         folder=folder,
         options=options,
-        stats=Stats() if checked.stats is None else checked.stats,
+        stats=Stats() if options.stats is None else options.stats,
         first_cursor=first_cursor,
-        commit_interval=commit_interval,
+        commit_interval=options.commit_interval,
         stop=stop,
-        timeout=sink_timeout,
-        retries=sink_retries,
+        timeout=options.sink_timeout,
+        retries=options.sink_retries,
     )
     with sink._reserved() if isinstance(sink, LoggedSink) else contextlib.nullcontext():
         await job.run()
     return job.stats
+
+
+@takes_options
+def ingest_blocking(
+    source: Any,
+    sink: Sink | Callable[[Batch], object],
+    decoder: DecoderLike = None,
+    *,
+    state: str | os.PathLike[str] | None = None,
+    start_from: Cursor | str | os.PathLike[str] | None = None,
+    stop: threading.Event | None = None,
+    commit_interval: float | None = 10.0,
+    sink_timeout: float | None = 300.0,
+    sink_retries: int | None = 8,
+    compression: str | None = "auto",
+    include: str | Iterable[str] | None = None,
+    exclude: str | Iterable[str] | None = None,
+    allow_missing_shards: bool = False,
+    offset: int = 0,
+    shard: tuple[int, int] | None = None,
+    skip: int = 0,
+    limit: int | None = None,
+    ordered: bool = True,
+    resume: Cursor | None = None,
+    follow: bool = False,
+    poll_interval: float = 0.25,
+    tail_timeout: float = 60.0,
+    verify: bool = True,
+    on_error: OnError = "raise",
+    max_errors: int | None = None,
+    on_skip: Callable[[Skip], object] | None = None,
+    max_record_size: int = 1 << 30,
+    max_bytes: int | None = None,
+    workers: int | None = None,
+    memory_limit: int = 256 << 20,
+    buffer_size: int | None = None,
+    max_open_files: int = 16,
+    io_timeout: float | None = 60.0,
+    io_retries: int | None = 8,
+    stats: Stats | None = None,
+    batch_size: int = 1024,
+    drop_remainder: bool = False,
+    transform: Callable[[Batch], Mapping[str, Any]] | None = None,
+    provenance: bool = False,
+    max_latency: float = 0.25,
+    shuffle: bool = False,
+    seed: int = 0,
+    epoch: int = 0,
+    shuffle_bytes: int = 64 << 20,
+) -> Stats:
+    """Run `ingest` to its end from code that is not async, such as a script or a notebook.
+
+    The arguments are those of `ingest`, except that `stop` is a `threading.Event`, and a function given as
+    the sink may be a plain one. The job has a thread and an event loop of its own. Ctrl-C commits what has
+    been written, and then raises KeyboardInterrupt.
+    """
+    arguments = dict(locals())
+    if not isinstance(stop, threading.Event | None):
+        raise TypeError(f"stop must be a threading.Event, not {type(stop).__module__}.{type(stop).__name__}")
+    stopping = arguments["stop"] = _ThreadStop(stop)
+    if callable(sink) and not isinstance(sink, Sink | type) and not is_async(sink):
+        arguments["sink"] = _on_a_thread(sink)
+    context = contextvars.copy_context()
+    job = user_code_pool.submit(lambda: context.run(asyncio.run, ingest(**arguments)))
+    try:
+        _wait_for(job)
+    except BaseException:
+        stopping.is_interrupted = True
+        _wait_for(job)
+        raise
+    return job.result()
+
+
+def _wait_for(job: concurrent.futures.Future[Stats]) -> None:
+    while not job.done():  # In steps, since a signal that lands on another thread does not end a wait.
+        concurrent.futures.wait([job], _POLL_SECONDS)
+
+
+class _ThreadStop:
+    """A stop event that other threads can set."""
+
+    def __init__(self, event: threading.Event | None) -> None:
+        self._event = event
+        self.is_interrupted = False
+
+    def is_set(self) -> bool:
+        return self.is_interrupted or (self._event is not None and self._event.is_set())
+
+    async def wait(self) -> None:
+        while not self.is_set():
+            await asyncio.sleep(_POLL_SECONDS)
+
+
+def _on_a_thread(function: Callable[[Batch], object]) -> Callable[[Batch], Awaitable[None]]:
+    """An async sink that calls a plain function, so that reading goes on meanwhile."""
+    lock = threading.Lock()  # A call that ran out of time may still be going when its batch is replayed.
+
+    def call(batch: Batch) -> object:
+        with lock:
+            return function(batch)
+
+    async def write(batch: Batch) -> None:
+        if inspect.isawaitable(outcome := await user_code_pool.run(call, batch)):
+            await outcome
+
+    write.__name__ = getattr(function, "__name__", type(function).__name__)
+    return write

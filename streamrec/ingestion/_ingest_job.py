@@ -21,10 +21,10 @@ from streamrec.pipeline._cursor import Cursor
 from streamrec.storage._retry import backoff
 
 if TYPE_CHECKING:
+    from streamrec._options import Options
     from streamrec._stats import Stats
     from streamrec.decode._batch import Batch
     from streamrec.ingestion._feed import BatchSource
-    from streamrec.pipeline._options import BatchOptions
 
 _T = TypeVar("_T")
 _logger = logging.getLogger("streamrec")
@@ -60,7 +60,7 @@ class Job:
     sink: Sink
     name: str
     folder: str | None  # The destination or state folder.
-    options: BatchOptions
+    options: Options
     stats: Stats
     first_cursor: Callable[[], Awaitable[Cursor | None]]
     commit_interval: float | None
@@ -212,7 +212,7 @@ class Job:
         """Seconds to wait before replaying. Raises if there is to be no replay."""
         message = printable(str(error) or type(error).__name__)
         full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
-        retryable = self.sink.is_retryable(error) or (full and self.options.get("follow", False))
+        retryable = self.sink.is_retryable(error) or (full and self.options.follow)
         if not retryable or (self.retries is not None and self._failures >= self.retries):
             raise error
         if self._has_read and not self.source._replayable:

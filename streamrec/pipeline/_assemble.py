@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamrec._errors import Error
+from streamrec._options import Options
 from streamrec.decode._batch import Batch
 from streamrec.decode._columns import Bytes, Column, Strings
 from streamrec.decode._decoder import Decoder, Misfit
-from streamrec.pipeline._options import Options
 from streamrec.pipeline._plan import Plan
 from streamrec.pipeline._seeds import batch_seed, derived_seed
 from streamrec.pipeline._steps import Rows, Step

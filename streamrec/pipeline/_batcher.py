@@ -5,9 +5,9 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator
 
+from streamrec._options import Options
 from streamrec.pipeline._channel import END, Pause
 from streamrec.pipeline._dispatch import MOST_PLANS, Dispatcher
-from streamrec.pipeline._options import Options
 from streamrec.pipeline._plan import Plan
 from streamrec.pipeline._source_stream import Intake
 from streamrec.pipeline._sprint import Offer

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any, Unpack
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
+from streamrec._options import OnError, Options, takes_options
+from streamrec._stats import Stats
 from streamrec.decode._batch import Batch
 from streamrec.decode._choose import DecoderLike, make_decoder
 from streamrec.decode._decoder import Decoder
@@ -12,9 +14,10 @@ from streamrec.discovery._source import Source
 from streamrec.pipeline._assemble import Assembler
 from streamrec.pipeline._batcher import Batcher
 from streamrec.pipeline._budget import Outbox
+from streamrec.pipeline._cursor import Cursor
 from streamrec.pipeline._dispatch import Dispatcher
-from streamrec.pipeline._options import BatchOptions, Options
 from streamrec.pipeline._source_stream import Intake, SourceStream
+from streamrec.records._bundle import Skip
 
 
 class BatchStream(SourceStream[Batch]):
@@ -55,7 +58,47 @@ class BatchStream(SourceStream[Batch]):
                 raise error
 
 
-def read_batches(source: object, decoder: DecoderLike = None, **options: Unpack[BatchOptions]) -> BatchStream:
+@takes_options
+def read_batches(
+    source: object,
+    decoder: DecoderLike = None,
+    *,
+    compression: str | None = "auto",
+    include: str | Iterable[str] | None = None,
+    exclude: str | Iterable[str] | None = None,
+    allow_missing_shards: bool = False,
+    offset: int = 0,
+    shard: tuple[int, int] | None = None,
+    skip: int = 0,
+    limit: int | None = None,
+    ordered: bool = True,
+    resume: Cursor | None = None,
+    follow: bool = False,
+    poll_interval: float = 0.25,
+    tail_timeout: float = 60.0,
+    verify: bool = True,
+    on_error: OnError = "raise",
+    max_errors: int | None = None,
+    on_skip: Callable[[Skip], object] | None = None,
+    max_record_size: int = 1 << 30,
+    max_bytes: int | None = None,
+    workers: int | None = None,
+    memory_limit: int = 256 << 20,
+    buffer_size: int | None = None,
+    max_open_files: int = 16,
+    io_timeout: float | None = 60.0,
+    io_retries: int | None = 8,
+    stats: Stats | None = None,
+    batch_size: int = 1024,
+    drop_remainder: bool = False,
+    transform: Callable[[Batch], Mapping[str, Any]] | None = None,
+    provenance: bool = False,
+    max_latency: float = 0.25,
+    shuffle: bool = False,
+    seed: int = 0,
+    epoch: int = 0,
+    shuffle_bytes: int = 64 << 20,
+) -> BatchStream:
     """Stream TFRecord data as batches of numpy columns, with every checksum verified.
 
         features = {"label": Fixed("int64"), "tokens": VarLen("int64")}
@@ -65,8 +108,9 @@ def read_batches(source: object, decoder: DecoderLike = None, **options: Unpack[
 
     `source` is as for `read_records`. `decoder` is a mapping of feature specs, None for every feature, one
     of `SequenceExample`, `Tensors`, `Events` and `Payloads`, or a function from payloads to columns.
-    docs/reading.md lists the options.
+
+    `batch_size`, `drop_remainder`, `transform` and `provenance` shape the batches. `shuffle` gives a random
+    order that `seed` and `epoch` reproduce. The other options are those of `read_records`.
     """
-    checked = Options.of(options, BatchOptions)
-    files = Source(source, include=checked.include, exclude=checked.exclude)
-    return BatchStream(files, checked, make_decoder(decoder))
+    options = Options.among(locals())
+    return BatchStream(options.make_source(source), options, make_decoder(decoder))

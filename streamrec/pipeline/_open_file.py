@@ -8,9 +8,9 @@ from collections.abc import Callable
 from typing import NamedTuple, Self
 
 from streamrec._errors import DataLossError, Error, LimitError
+from streamrec._options import Options
 from streamrec._threads import io_pool
 from streamrec.pipeline._channel import Channel
-from streamrec.pipeline._options import Options
 from streamrec.pipeline._place import Place
 from streamrec.pipeline._reading import Flow, Meter
 from streamrec.pipeline._steps import Chunk, File

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 from anyio.abc import TaskGroup
 
 from streamrec._errors import CursorError
+from streamrec._options import Options
 from streamrec._stats import Stats
 from streamrec.discovery._source import Source
 from streamrec.pipeline._budget import Outbox
 from streamrec.pipeline._channel import Pause, Track
 from streamrec.pipeline._cursor import Cursor
-from streamrec.pipeline._options import Options
 from streamrec.pipeline._place import Place
 from streamrec.pipeline._steps import Step
 from streamrec.pipeline._workers import Workers

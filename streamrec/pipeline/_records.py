@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import time
-from collections.abc import Iterator
-from typing import Any, Unpack
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
+from streamrec._options import OnError, Options, takes_options
 from streamrec._stats import Stats
-from streamrec.discovery._source import Source
 from streamrec.pipeline._budget import Outbox
 from streamrec.pipeline._channel import END, IDLE, Pause
 from streamrec.pipeline._cursor import Cursor
-from streamrec.pipeline._options import Options, ReadOptions
 from streamrec.pipeline._source_stream import Intake, SourceStream
 from streamrec.pipeline._steps import Chunk, Step
+from streamrec.records._bundle import Skip
 from streamrec.records._header import FRAME_OVERHEAD
 
 # Between results, the event loop has a turn.
@@ -107,7 +107,37 @@ class RecordStream(SourceStream[Record]):
             self._chunk = None
 
 
-def read_records(source: object, **options: Unpack[ReadOptions]) -> RecordStream:
+@takes_options
+def read_records(
+    source: object,
+    *,
+    compression: str | None = "auto",
+    include: str | Iterable[str] | None = None,
+    exclude: str | Iterable[str] | None = None,
+    allow_missing_shards: bool = False,
+    offset: int = 0,
+    shard: tuple[int, int] | None = None,
+    skip: int = 0,
+    limit: int | None = None,
+    ordered: bool = True,
+    resume: Cursor | None = None,
+    follow: bool = False,
+    poll_interval: float = 0.25,
+    tail_timeout: float = 60.0,
+    verify: bool = True,
+    on_error: OnError = "raise",
+    max_errors: int | None = None,
+    on_skip: Callable[[Skip], object] | None = None,
+    max_record_size: int = 1 << 30,
+    max_bytes: int | None = None,
+    workers: int | None = None,
+    memory_limit: int = 256 << 20,
+    buffer_size: int | None = None,
+    max_open_files: int = 16,
+    io_timeout: float | None = 60.0,
+    io_retries: int | None = 8,
+    stats: Stats | None = None,
+) -> RecordStream:
     """Stream the records of TFRecord data, plain or compressed, with every checksum verified.
 
         async with read_records("train-*.tfrecord.gz") as records:
@@ -116,7 +146,12 @@ def read_records(source: object, **options: Unpack[ReadOptions]) -> RecordStream
 
     `source` is a path, glob, folder, `name@N`, URL, "-", bytes, a binary file object, an async iterable of
     bytes, or a list of these. Every good record before damage is delivered; then comes a `DataLossError`,
-    unless `on_error` says otherwise. docs/reading.md lists the options.
+    unless `on_error` says otherwise.
+
+    `include` and `exclude` choose files by name. `shard=(index, count)`, `skip` and `limit` choose records,
+    in that order, and `resume` goes on from a cursor. `follow` keeps reading as files arrive and grow.
+    `workers`, `memory_limit`, `buffer_size` and `max_open_files` bound what the read uses. Sizes are in
+    bytes and times in seconds, and a limit of None is no limit. docs/reading.md explains every option.
     """
-    checked = Options.of(options, ReadOptions)
-    return RecordStream(Source(source, include=checked.include, exclude=checked.exclude), checked)
+    options = Options.among(locals())
+    return RecordStream(options.make_source(source), options)

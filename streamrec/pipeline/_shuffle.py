@@ -18,11 +18,11 @@ from numpy.typing import NDArray
 
 from streamrec import _kernel
 from streamrec._errors import CursorError, Error
+from streamrec._options import SHUFFLE_TRACKS
 from streamrec.pipeline._budget import Budget
 from streamrec.pipeline._channel import END, IDLE, Pause, Track
 from streamrec.pipeline._cursor import Cursor, ListingCursor, TrackState, WindowState
 from streamrec.pipeline._listing import Route, list_pieces, resume_point
-from streamrec.pipeline._options import SHUFFLE_TRACKS
 from streamrec.pipeline._reading import Reading
 from streamrec.pipeline._seeds import derived_seed, permutation
 from streamrec.pipeline._shard import Piece

@@ -12,6 +12,7 @@ import anyio
 import numpy as np
 
 from streamrec._errors import Error, LimitError
+from streamrec._options import Options
 from streamrec._stats import Stats
 from streamrec.discovery._source import Source
 from streamrec.pipeline._budget import Outbox
@@ -19,7 +20,6 @@ from streamrec.pipeline._channel import END, Pause
 from streamrec.pipeline._cursor import Cursor
 from streamrec.pipeline._listing import ListingReading
 from streamrec.pipeline._open_file import too_many_bytes
-from streamrec.pipeline._options import Options
 from streamrec.pipeline._reading import Flow, Reading
 from streamrec.pipeline._steps import Mark, Rows, Step
 from streamrec.pipeline._stream import Stream

@@ -15,7 +15,7 @@ from functools import partial
 from typing import TypeVar
 
 from streamrec import _kernel
-from streamrec.pipeline._options import Options
+from streamrec._options import Options
 from streamrec.pipeline._place import Place
 from streamrec.pipeline._reading import Meter
 from streamrec.pipeline._steps import Chunk, Mark, stay

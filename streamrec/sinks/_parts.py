@@ -13,6 +13,7 @@ from typing import Any, Literal, TypedDict
 
 import numpy as np
 
+from streamrec._checks import integer, seconds
 from streamrec._errors import SinkError
 from streamrec._threads import compute_pool
 from streamrec.commit._commit_log import CommitLog
@@ -23,7 +24,6 @@ from streamrec.decode._batch import Batch
 from streamrec.decode._columns import Bytes, Ragged, Strings
 from streamrec.ingestion._sink import LoggedSink, SinkContext
 from streamrec.pipeline._cursor import Cursor
-from streamrec.pipeline._options import _integer, _seconds
 from streamrec.sinks._forms import Form
 from streamrec.sinks._schema import ColumnSet, check_schema, join_rows, stored_forms
 
@@ -76,9 +76,9 @@ class PartSink(LoggedSink):
         self._destination = open_destination(dest)
         self.destination = self._destination.path
         self._format = format
-        self._part_size = _integer("part_size", part_size, 1)
+        self._part_size = integer("part_size", part_size, 1)
         self._lease_only = lock == "lease"
-        self._lease_timeout = _seconds("lease_timeout", lease_timeout)
+        self._lease_timeout = seconds("lease_timeout", lease_timeout)
         self._spool_dir = None if spool_dir is None else os.fsdecode(spool_dir)
         self._job: _Job | None = None
 

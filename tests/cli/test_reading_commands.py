@@ -9,7 +9,7 @@ import pytest
 
 import streamrec as sr
 from streamrec import _proto
-from streamrec.cli._options import parse_size
+from streamrec._checks import parse_size
 from tests.support.commands import COMMAND, run, run_process, start, strict_json
 from tests.support.datasets import example, numbered, sequence_example, write_numbered
 from tests.support.frames import flip, frame, frames

@@ -34,7 +34,7 @@ def test_values_reach_ingest_and_paths_start_at_the_file(check, tmp_path):
     [job] = config.jobs
     assert (config.address[0], job.source, job.output) == ("127.0.0.1", [f"{tmp_path}/in"], f"{tmp_path}/out")
     assert job.options == {
-        "memory_limit": 3 << 19, "shard": [1, 2], "commit_interval": 2, "start_from": "/old",
+        "memory_limit": 3 << 19, "shard": (1, 2), "commit_interval": 2, "start_from": "/old",
         "on_error": "skip_file",
     }  # fmt: skip
 

@@ -1,0 +1,54 @@
+"""The public names. Type checkers read this file, and so does lazy_loader when the package is imported."""
+
+from . import checkpoint as checkpoint
+from . import graph as graph
+from . import ops as ops
+from . import sinks as sinks
+from ._errors import CorruptError as CorruptError
+from ._errors import CursorError as CursorError
+from ._errors import DataLossError as DataLossError
+from ._errors import DecodeError as DecodeError
+from ._errors import Error as Error
+from ._errors import LimitError as LimitError
+from ._errors import MissingExtraError as MissingExtraError
+from ._errors import SinkError as SinkError
+from ._errors import TruncatedError as TruncatedError
+from ._kernel import kernel_info as kernel_info
+from ._stats import Stats as Stats
+from .decode._batch import Batch as Batch
+from .decode._columns import Arrays as Arrays
+from .decode._columns import Bytes as Bytes
+from .decode._columns import Masked as Masked
+from .decode._columns import Ragged as Ragged
+from .decode._columns import Strings as Strings
+from .decode._decoder import Payloads as Payloads
+from .decode._encode import encode_examples as encode_examples
+from .decode._events import Events as Events
+from .decode._schema import load_schema as load_schema
+from .decode._sequence import SequenceExample as SequenceExample
+from .decode._specs import Fixed as Fixed
+from .decode._specs import Nullable as Nullable
+from .decode._specs import Raw as Raw
+from .decode._specs import Serialized as Serialized
+from .decode._specs import VarLen as VarLen
+from .decode._tensor_proto import array_to_tensor as array_to_tensor
+from .decode._tensor_proto import tensor_to_array as tensor_to_array
+from .decode._tensors import Tensors as Tensors
+from .ingestion._ingest import ingest as ingest
+from .ingestion._ingest import ingest_blocking as ingest_blocking
+from .ingestion._sink import RetryableError as RetryableError
+from .ingestion._sink import Sink as Sink
+from .ingestion._sink import SinkContext as SinkContext
+from .pipeline._batches import BatchStream as BatchStream
+from .pipeline._batches import read_batches as read_batches
+from .pipeline._count import count_records as count_records
+from .pipeline._cursor import Cursor as Cursor
+from .pipeline._records import Record as Record
+from .pipeline._records import RecordStream as RecordStream
+from .pipeline._records import read_records as read_records
+from .records._bundle import Skip as Skip
+from .records._record_file import RecordFile as RecordFile
+from .records._record_file import write_index as write_index
+from .records._writer import RecordWriter as RecordWriter
+
+__version__: str
