@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from streamrec.decode._bytes import row_numbers
-from streamrec.decode._columns import Rows, as_column, describe_column, take_rows
+from streamrec.decode._columns import Rows, describe_column, take_rows
+from streamrec.decode._convert import as_column, as_mapping
 
 
 class Batch(Mapping[str, Any]):
@@ -16,14 +17,14 @@ class Batch(Mapping[str, Any]):
     `num_rows` is the number of rows (`len()` counts columns). `cursor` resumes a read after this batch.
     `seed` is a reproducible number for a transform's random choices.
 
-    Without `num_rows`, the values may be anything that a transform may return, and are checked.
+    Without `num_rows`, `columns` may be anything that a transform may return, such as a data frame.
     """
 
     __slots__ = ("_columns", "cursor", "num_rows", "seed")
 
     def __init__(
         self,
-        columns: Mapping[str, Any],
+        columns: Any,
         num_rows: int | None = None,
         *,
         cursor: Any = None,
@@ -31,7 +32,7 @@ class Batch(Mapping[str, Any]):
     ) -> None:
         if num_rows is None:
             columns, num_rows = _checked(columns)
-        self._columns = columns
+        self._columns: Mapping[str, Any] = columns
         self.num_rows: int = num_rows
         self.cursor = cursor
         self.seed = seed
@@ -85,11 +86,9 @@ def naming_column(name: str) -> Iterator[None]:
         raise ValueError(f"column {name!r}: {error}") from None
 
 
-def _checked(values: Mapping[str, Any]) -> tuple[dict[str, Any], int]:
-    if not isinstance(values, Mapping):
-        raise TypeError(f"expected a mapping of names to columns, found {type(values).__name__}")
+def _checked(values: Any) -> tuple[dict[str, Any], int]:
     columns = {}
-    for name, value in values.items():
+    for name, value in as_mapping(values).items():
         if not isinstance(name, str):
             raise TypeError(f"column names must be str, found {name!r}")
         with naming_column(name):

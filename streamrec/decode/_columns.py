@@ -12,11 +12,14 @@ from numpy.typing import NDArray
 from streamrec.decode._bytes import Bytes, Rows, Strings, row_numbers, splits_of
 
 __all__ = [
-    "Arrays", "Bytes", "Column", "Masked", "Ragged", "Rows", "Strings", "as_column", "concat_columns",
-    "describe_column", "take_rows", "widened",
+    "UNTYPED", "Arrays", "Bytes", "Column", "Masked", "Ragged", "Rows", "Strings", "coded", "concat_columns",
+    "describe_column", "is_untyped", "take_rows", "widened", "with_nulls",
 ]  # fmt: skip
 
 Column: TypeAlias = "NDArray[Any] | Bytes | Ragged | Masked | Arrays"
+
+UNTYPED = np.dtype(np.float64, metadata={"untyped": True})
+"""The dtype of a column that has no value to take a type from. It acts as float64, but binds nothing."""
 
 
 class Ragged:
@@ -29,7 +32,7 @@ class Ragged:
     __slots__ = ("row_splits", "values")
 
     def __init__(self, values: Any, row_splits: Sequence[int] | NDArray[Any]) -> None:
-        self.values: Any = as_column(values) if isinstance(values, list | tuple) else values
+        self.values: Any = _listed(values)
         self.row_splits: NDArray[np.int64] = np.asarray(row_splits, np.int64)
 
     def __len__(self) -> int:
@@ -84,6 +87,8 @@ class Ragged:
         if width < longest:
             values = values[np.arange(len(values)) - np.repeat(self.row_splits[:-1], lengths) < width]
         padded = np.empty((len(self), width, *values.shape[1:]), values.dtype)
+        if values.dtype.kind in "biu" and np.asarray(fill).astype(values.dtype) != fill:
+            raise ValueError(f"the fill {fill!r} does not fit {values.dtype}")
         padded.fill(fill)
         padded[np.arange(width) < lengths[:, np.newaxis]] = values
         return padded
@@ -115,7 +120,7 @@ class Masked:
     __slots__ = ("valid", "values")
 
     def __init__(self, values: Any, valid: Sequence[bool] | NDArray[Any]) -> None:
-        self.values: Any = as_column(values) if isinstance(values, list | tuple) else values
+        self.values: Any = _listed(values)
         self.valid: NDArray[np.bool_] = np.asarray(valid, bool)
 
     def __len__(self) -> int:
@@ -241,7 +246,7 @@ def concat_columns(columns: Sequence[Column]) -> Any:
     # A column of no rows has no say in the type: a transform's empty list has none.
     parts: list[Any] = [column for column in columns if len(column)]
     if len(parts) < 2:
-        return parts[0] if parts else columns[0]
+        return parts[0] if parts else next((c for c in columns if not is_untyped(c)), columns[0])
     first = parts[0]
     if any(isinstance(part, Masked) for part in parts):
         return _concat_masked(parts)
@@ -266,87 +271,45 @@ def concat_columns(columns: Sequence[Column]) -> Any:
 def _concat_masked(parts: list[Any]) -> Masked:
     masked = [part if isinstance(part, Masked) else Masked(part, np.ones(len(part), bool)) for part in parts]
     # Nor do rows that are all null: a list of None has no type either.
-    model = next((part for part in masked if part.valid.any()), masked[0]).values
+    model = min(masked, key=lambda part: (not part.valid.any(), is_untyped(part))).values
     values = [
         part.values
-        if part.valid.any() or describe_column(part.values) == describe_column(model)
+        if part.valid.any()
+        or (describe_column(part.values) == describe_column(model) and not is_untyped(part))
         else take_rows(model, np.zeros(len(part), np.int64))
         for part in masked
     ]
     return Masked(concat_columns(values), np.concatenate([part.valid for part in masked]))
 
 
-def as_column(value: Any) -> Column:
-    """Make a column of what a transform returned. The kind follows from types, never from lengths.
-
-    Arrays stay arrays. A list of numbers is an array; of bytes, `Bytes`; of str, `Strings`; of lists,
-    `Ragged`; of arrays, `Arrays`. A list that holds None is `Masked`.
-    """
-    if isinstance(value, Bytes | Arrays):
-        return value
-    if isinstance(value, Ragged):
-        values, splits = as_column(value.values), value.row_splits
-        ends_fit = splits.ndim == 1 and len(splits) and splits[0] == 0 and splits[-1] == len(values)
-        if not ends_fit or (value.row_lengths() < 0).any():
-            raise ValueError(f"row_splits must rise from 0 to the number of values, {len(values)}")
-        return value if values is value.values else Ragged(values, splits)
-    if isinstance(value, Masked):
-        values = as_column(value.values)
-        if value.valid.shape != (len(values),):
-            raise ValueError(f"a mask of shape {value.valid.shape} does not fit {len(values)} rows")
-        if isinstance(values, Masked):  # Arrow and the sinks have one mask a column.
-            return Masked(values.values, values.valid & value.valid)
-        return value if values is value.values else Masked(values, value.valid)
-    if isinstance(value, np.ma.MaskedArray):
-        nulls = np.ma.getmaskarray(value)
-        return Masked(as_column(value.data), ~np.asarray(nulls.any(axis=tuple(range(1, nulls.ndim)))))
-    if hasattr(value, "__array__"):
-        return _from_array(np.asarray(value))
-    if isinstance(value, Sequence | Iterator) and not isinstance(value, str | bytes | bytearray | memoryview):
-        return _from_list(list(value))
-    raise TypeError(f"a column is an array or a list with one entry a row, not {type(value).__name__}")
+def with_nulls(column: Column, valid: NDArray[np.bool_]) -> Column:
+    """`column` with a null wherever `valid` is false. It is `Masked` only if it then holds one."""
+    if isinstance(column, Masked):
+        column, valid = column.values, valid & column.valid
+    return column if valid.all() else Masked(column, valid)
 
 
-def _from_array(array: NDArray[Any]) -> Column:
-    if array.ndim == 0:
-        raise TypeError("a column is an array or a list with one entry a row, not a single value")
-    if array.dtype.kind not in "OSUT":
-        return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
-    if array.size:
-        flat = _from_list(array.ravel().tolist())
-    else:
-        flat = Strings() if array.dtype.kind in "UT" else Bytes()
-    if array.ndim == 1:
-        return flat
-    if isinstance(flat, Bytes):
-        return flat._view(flat._buffers, flat._spans, array.shape)
-    return _from_list(array.tolist())
+def coded(categories: Column, codes: NDArray[Any], valid: NDArray[np.bool_]) -> Column:
+    """The column whose rows are the categories that `codes` number, or null."""
+    codes = np.where(valid, codes, 0).astype(np.int64)
+    if len(categories):
+        return with_nulls(take_rows(categories, codes), valid)
+    return with_nulls(np.zeros(len(codes), UNTYPED), valid)
 
 
-def _from_list(items: list[Any]) -> Column:
-    if any(item is None for item in items):
-        model = next((item for item in items if item is not None), 0.0)
-        blank = np.zeros_like(model) if isinstance(model, np.ndarray) else type(model)()
-        filled = [blank if item is None else item for item in items]
-        return Masked(_from_list(filled), [item is not None for item in items])
-    first = items[0] if items else 0.0
-    if isinstance(first, str):
-        return Strings(items)
-    if isinstance(first, bytes | bytearray | memoryview):
-        return Bytes(items)
-    if all(isinstance(item, list | tuple | Bytes) for item in items or [first]):
-        return Ragged(_from_list(list(itertools.chain(*items))), splits_of([len(item) for item in items]))
-    if hasattr(first, "__array__") and not isinstance(first, np.generic):
-        arrays = [np.asarray(item) for item in items]
-        dtypes = {array.dtype for array in arrays}
-        return Arrays(arrays, dtypes.pop() if len(dtypes) == 1 else None)
-    if all(isinstance(item, int | float | complex | np.generic) for item in items):
-        array = np.asarray(items)
-        # numpy makes floats of integers that no one integer type holds.
-        rounded = array.dtype.kind == "f" and all(
-            isinstance(item, int | np.integer) for item in items or [0.0]
-        )
-        if array.dtype.kind not in "OSU" and not rounded:
-            return array
-    found = ", ".join(sorted({type(item).__name__ for item in items}))
-    raise TypeError(f"cannot make a column of these {found} values")
+def is_untyped(column: Column) -> bool:
+    """Whether this came from nothing but None and `[]`, so that its float64 means nothing."""
+    empty = not len(column)
+    while isinstance(column, Ragged | Masked):
+        empty = empty or (not column.valid.any() if isinstance(column, Masked) else not len(column.values))
+        column = column.values
+    return empty and isinstance(column, np.ndarray) and column.dtype.metadata == UNTYPED.metadata
+
+
+def _listed(values: Any) -> Any:
+    """A list that was given to `Ragged` or `Masked` as a column, and anything else as it is."""
+    if not isinstance(values, list | tuple):
+        return values
+    from streamrec.decode._convert import as_column
+
+    return as_column(values)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -14,30 +13,44 @@ from streamrec import _kernel
 from streamrec._errors import LimitError
 from streamrec._kernel._types import MAX_MESSAGE_SIZE, Kind, Written
 from streamrec.decode._batch import Batch, naming_column
-from streamrec.decode._bytes import splits_of
-from streamrec.decode._columns import Arrays, Bytes, Column, Masked, Ragged, as_column, describe_column
+from streamrec.decode._casts import check_float32, check_int64
+from streamrec.decode._columns import (
+    Arrays,
+    Bytes,
+    Column,
+    Masked,
+    Ragged,
+    describe_column,
+    is_untyped,
+    take_rows,
+    with_nulls,
+)
+from streamrec.decode._convert import as_lists, as_mapping
 
 
-def encode_examples(columns: Mapping[str, Any], *, sequence: Mapping[str, Any] | None = None) -> Bytes:
+def encode_examples(columns: Any, *, sequence: Any = None) -> Bytes:
     """Serialize each row of `columns` as a tf.Example. Pass the result to `RecordWriter.write_many`.
 
-    A column is one of streamrec's, an array, or a list with one entry a row. Integers and booleans are stored
-    as int64, floats as float32, and text as UTF-8. A row with a shape is flattened, and a null is left out.
-    The rows of `Arrays`, or of a list of arrays that are not all vectors, are stored as TensorProtos, which
-    `Serialized` reads.
+    `columns` is a mapping of names to columns, a data frame or an Arrow table. A column is anything that a
+    transform may return. Integers and booleans are stored as int64, floats as float32, and text as UTF-8.
+    A row with a shape is flattened, and a null is left out. The rows of `Arrays`, or of a list of arrays that
+    are not all vectors, are stored as TensorProtos, which `Serialized` reads.
+
+    A float's fraction is rounded. A value that would change more than that raises ValueError: 1e300, a time
+    in seconds, or an integer past int64. Cast the column to float32 yourself to accept the change.
 
     With `sequence`, each row is a tf.SequenceExample whose context is `columns`. A row of a column in
     `sequence` is a list of steps, or an array whose first axis counts them. Each step is stored as a row is.
     """
-    context = Batch(columns)
-    lists = Batch({} if sequence is None else sequence)
+    columns, sequence = as_mapping(columns), as_mapping({} if sequence is None else sequence)
+    context, lists = Batch(columns), Batch(sequence)
     if context and lists and context.num_rows != lists.num_rows:
         raise ValueError(f"the sequence has {lists.num_rows} rows, and the context has {context.num_rows}")
     written = []
-    for given, batch, prepare in (columns, context, _feature), (sequence or {}, lists, _feature_list):
+    for given, batch, prepare in (columns, context, _feature), (sequence, lists, _feature_list):
         for name, column in batch.items():
             with naming_column(name):
-                written.append(prepare(name, column, isinstance(given[name], list)))
+                written.append(prepare(name, column, not isinstance(given[name], Arrays | Masked | Ragged)))
     try:
         data, spans = _kernel.encode_examples(written, (lists or context).num_rows)
     except OverflowError as error:
@@ -46,11 +59,21 @@ def encode_examples(columns: Mapping[str, Any], *, sequence: Mapping[str, Any] |
     return Bytes._view((data,), spans)
 
 
-def _joined(column: Arrays) -> Ragged:
-    """Each array as a list along its first axis."""
-    # An empty array has no say in the type, since numpy makes it float.
-    filled = [array for array in column if len(array)] or list(column)[:1] or [np.empty(0)]
-    return Ragged(as_column(np.concatenate(filled)), splits_of([len(array) for array in column]))
+def check_values(column: Column) -> None:
+    """Raise ValueError if an Example would lose a value of `column`. What lies under a null is no value."""
+    numbers: Any = column
+    while isinstance(numbers, Ragged | Masked):
+        numbers = numbers.values
+    if not isinstance(numbers, np.ndarray) or numbers.dtype.kind not in "fu" or numbers.itemsize < 8:
+        return
+    if isinstance(column, Masked):
+        check_values(take_rows(column.values, column.valid))
+    elif isinstance(column, Ragged):
+        check_values(column.values)
+    elif numbers.dtype.kind == "f":
+        check_float32(numbers)
+    else:
+        check_int64(numbers)
 
 
 def _unmasked(column: Column) -> tuple[Column, NDArray[np.bool_] | None]:
@@ -62,7 +85,7 @@ def _unmasked(column: Column) -> tuple[Column, NDArray[np.bool_] | None]:
 def _feature_list(name: str, column: Column, from_list: bool) -> Written:
     rows, valid = _unmasked(column)
     if isinstance(rows, Arrays) and all(array.ndim for array in rows):
-        rows = _joined(rows)
+        rows = as_lists(rows)
     elif isinstance(rows, np.ndarray | Bytes) and len(rows.shape) > 1:
         count, steps, *step_shape = rows.shape
         shape = (count * steps, *step_shape)
@@ -74,7 +97,8 @@ def _feature_list(name: str, column: Column, from_list: bool) -> Written:
         rows = Ragged([], [0])
     if not isinstance(rows, Ragged):
         raise TypeError(f"a row of a sequence is a list of steps, so it cannot be {describe_column(column)}")
-    cells = _feature(name, rows.values, from_list)
+    steps = rows.values if valid is None else with_nulls(rows.values, np.repeat(valid, rows.row_lengths()))
+    cells = _feature(name, steps, from_list)
     return cells._replace(valid=valid, step_splits=np.array(rows.row_splits), step_valid=cells.valid)
 
 
@@ -82,10 +106,17 @@ def _feature(name: str, column: Column, from_list: bool) -> Written:
     values, valid = _unmasked(column)
     splits = None
     if from_list and isinstance(values, Arrays) and all(array.ndim == 1 for array in values):
-        values = _joined(values)
+        values = as_lists(values)
+    check_values(values if valid is None else Masked(values, valid))
+    if is_untyped(values):  # An empty list of the wrong kind would be an error to its reader.
+        valid = np.zeros(len(values), bool)
     if isinstance(values, Ragged):
         values, splits = values.values, values.row_splits
-    if isinstance(values, Ragged | Masked):
+    if isinstance(values, Masked) and values.valid.all():
+        values = values.values
+    if isinstance(values, Masked):
+        raise TypeError("a feature of an Example is one flat list, so it cannot hold a null among its values")
+    if isinstance(values, Ragged):
         raise TypeError(
             f"a feature of an Example is one flat list, so it cannot hold {describe_column(column)}"
         )
@@ -114,6 +145,4 @@ def _stored(values: NDArray[Any]) -> tuple[Kind, NDArray[Any]]:
     if _kind_of(values.dtype) == Kind.FLOAT:
         with np.errstate(over="ignore", invalid="ignore"):
             return Kind.FLOAT, np.ascontiguousarray(values, np.float32).reshape(-1)
-    if values.dtype.kind == "u" and values.itemsize == 8 and values.max(initial=0) >= 2**63:
-        raise ValueError(f"{values.max()} does not fit int64; to store its bits, pass values.view('int64')")
     return Kind.INT64, np.require(values, np.int64, ["C", "A"]).reshape(-1)

@@ -8,10 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamrec import _proto
-from streamrec._errors import DecodeError
+from streamrec._errors import DecodeError, LimitError
 from streamrec.decode._columns import Arrays, Bytes, Column, Masked, Strings
+from streamrec.decode._parsed_size import check_parsed_size
 from streamrec.decode._tensor_proto import MAX_TENSOR_SIZE
 from streamrec.decode._tensors import MessageDecoder, TensorReader
+
+MAX_EVENT_VALUES = 100_000
+_SMALLEST_VALUE = 8  # In bytes: a real value has a tag and some content.
+_FEW_VALUES = 16
 
 _NO_TENSOR = np.empty(0, np.float32)
 
@@ -25,13 +30,15 @@ class EventRow(NamedTuple):
     value: float | None = None
     tensor: NDArray[Any] | None = None
     data: bytes | None = None
+    plugin_data: bytes | None = None
 
 
 class Events(MessageDecoder[list[EventRow]]):
     """Each record is a TensorBoard event. It gives a row for each summary value, and at least one.
 
     The columns are `wall_time`, `step`, `kind`, `tag` and `plugin`, and the nullable `value` (a scalar,
-    however it was written), `tensor` and `data` (the bytes of anything else, such as an image or a graph).
+    however it was written), `tensor`, `data` (the bytes of anything else, such as an image or a graph) and
+    `plugin_data` (what the writer stored for the plugin, such as hyperparameters).
     """
 
     _one_row_per_record = False
@@ -40,7 +47,7 @@ class Events(MessageDecoder[list[EventRow]]):
         super().__init__(max_tensor_size)
 
     def _parse(self, payload: memoryview, tensors: TensorReader) -> list[EventRow]:
-        return event_rows(parse_event(bytes(payload)), tensors)
+        return event_rows(parse_event(payload, self.max_tensor_size), tensors)
 
     def _decode(self, payloads: Bytes) -> dict[str, Column]:
         return self._decode_rows(payloads)[0]
@@ -62,7 +69,8 @@ class Events(MessageDecoder[list[EventRow]]):
                 Arrays(_NO_TENSOR if row.tensor is None else row.tensor for row in rows),
                 [row.tensor is not None for row in rows],
             ),
-            "data": Masked(Bytes(row.data or b"" for row in rows), [row.data is not None for row in rows]),
+            "data": _nullable_bytes([row.data for row in rows]),
+            "plugin_data": _nullable_bytes([row.plugin_data for row in rows]),
         }
         counts = np.array([len(event) for event in events], np.int64)
         return columns, np.repeat(np.arange(len(events), dtype=np.int64), counts)
@@ -74,16 +82,22 @@ class Events(MessageDecoder[list[EventRow]]):
         return "Events()"
 
 
-def parse_event(payload: bytes) -> _proto.Event:
+def _nullable_bytes(values: list[bytes | None]) -> Masked:
+    return Masked(Bytes(value or b"" for value in values), [value is not None for value in values])
+
+
+def parse_event(payload: bytes | memoryview, max_tensor_size: int = MAX_TENSOR_SIZE) -> _proto.Event:
     """Raises DecodeError for other messages, which protobuf alone would accept as unknown fields."""
     from google.protobuf.message import DecodeError as ProtobufError
     from google.protobuf.unknown_fields import UnknownFieldSet
 
+    check_parsed_size(payload, _proto.Event, max_tensor_size, "max_tensor_size")
     try:
-        event = _proto.Event.FromString(payload)
+        event = _proto.Event.FromString(bytes(payload))
     except ProtobufError:
         pass
     else:
+        _check_value_count(len(event.summary.value), len(payload))
         fields: Any = UnknownFieldSet(event)
         unknown = [field.field_number for field in fields]
         # A newer writer adds field numbers. It does not use ours for other types.
@@ -91,6 +105,14 @@ def parse_event(payload: bytes) -> _proto.Event:
         if not unknown or (event.wall_time and not reused):
             return event
     raise DecodeError("the record is not a TensorBoard event. `streamrec head` shows what it holds")
+
+
+def _check_value_count(count: int, size: int) -> None:
+    """An empty summary value takes two bytes in a record, and hundreds as a row."""
+    limit = min(MAX_EVENT_VALUES, max(_FEW_VALUES, size // _SMALLEST_VALUE))
+    if count > limit:
+        reason = f"an event of {size} bytes has {count} summary values, past the limit of {limit}"
+        raise LimitError(reason, limit=limit)
 
 
 def event_rows(event: _proto.Event, tensors: TensorReader) -> list[EventRow]:
@@ -110,8 +132,9 @@ def event_rows(event: _proto.Event, tensors: TensorReader) -> list[EventRow]:
 
 def _value_row(event: _proto.Event, value: Any, tensors: TensorReader) -> EventRow:
     def row(kind: str, **content: Any) -> EventRow:
-        plugin = value.metadata.plugin_data.plugin_name
-        return EventRow(event.wall_time, event.step, kind, value.tag or value.node_name, plugin, **content)
+        plugin, tag = value.metadata.plugin_data, value.tag or value.node_name
+        content["plugin_data"] = plugin.content or None
+        return EventRow(event.wall_time, event.step, kind, tag, plugin.plugin_name, **content)
 
     match value.WhichOneof("value"):
         case "simple_value":

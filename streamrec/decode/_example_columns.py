@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from streamrec import _kernel
 from streamrec._errors import LimitError
 from streamrec._kernel._types import Absence, Kind, Parsed, Wanted
+from streamrec.decode._casts import out_of_range
 from streamrec.decode._columns import Bytes, Column, Masked, Ragged, Strings
 from streamrec.decode._decoder import Misfit
 from streamrec.decode._specs import Fixed, Nullable, Raw, Serialized, Spec
@@ -98,9 +99,11 @@ class FeatureReader:
     def _cast(self, stored: NDArray[Any]) -> NDArray[Any]:
         if self.wanted.kind == Kind.FLOAT:
             with np.errstate(over="ignore", invalid="ignore"):
-                return stored.astype(self._dtype)
-        cast = stored.astype(self._dtype)
-        changed = stored < 0 if self.spec.dtype == "uint64" else cast.astype(np.int64) != stored
+                cast = stored.astype(self._dtype)
+            changed = out_of_range(stored, self._dtype)
+        else:
+            cast = stored.astype(self._dtype)
+            changed = stored < 0 if self.spec.dtype == "uint64" else cast.astype(np.int64) != stored
         if changed.any():
             position = int(changed.argmax())
             raise _BadValue(
@@ -140,6 +143,6 @@ class FeatureReader:
             return Tensors(self.spec.dtype, shape)._decode(protos)["tensor"]
         except Misfit as misfit:
             if misfit.option:
-                reason = f"its tensors repeat values to fill more than the limit of {misfit.limit} bytes"
+                reason = f"its tensors repeat or list values past the limit of {misfit.limit} bytes"
                 raise _BadValue(misfit.row, reason, misfit.limit) from None
             raise _BadValue(misfit.row, misfit.reason, misfit.limit) from None

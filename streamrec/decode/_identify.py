@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import struct
+from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from google.protobuf.message import DecodeError as ProtobufError
 
 from streamrec import _proto
-from streamrec._errors import Error
+from streamrec._errors import DecodeError, Error
 from streamrec._proto._parse import has_unknown_fields
 from streamrec.decode._events import event_rows, parse_event
+from streamrec.decode._parsed_size import MAX_SMALL_FIELDS, check_parsed_size
 from streamrec.decode._tensors import TensorReader
 from streamrec.decode._varint import read_varint
 
@@ -32,24 +36,25 @@ def identify(payload: bytes) -> tuple[PayloadType, Any]:
     """The type of `payload`, and its content.
 
     That is a SequenceExample message for both kinds of example, the rows of an event, the array of a
-    tensor, the fields of another message, or else the payload itself.
+    tensor, the fields of another message, or else the payload itself. A message that would take too
+    much memory to parse raises LimitError.
     """
     example = _parse(_proto.SequenceExample, payload)
     if example is not None and _is_plausible(example):
         return "sequence_example" if example.HasField("feature_lists") else "example", example
     if not _is_text(payload):
         try:
-            if (event := parse_event(payload)).wall_time or event.summary.value:
+            event = parse_event(payload)
+        except DecodeError:
+            event = None
+        with contextlib.suppress(Error):
+            if event is not None and (event.wall_time or event.summary.value):
                 return "event", event_rows(event, TensorReader(_MAX_SHOWN_TENSOR))
-        except Error:
-            pass
-        try:
-            tensor = _parse(_proto.TensorProto, payload)
+        tensor = _parse(_proto.TensorProto, payload)
+        with contextlib.suppress(Error):
             if tensor is not None and tensor.HasField("tensor_shape") and not has_unknown_fields(tensor):
                 return "tensor", TensorReader(_MAX_SHOWN_TENSOR).read(tensor)
-        except Error:
-            pass
-        if fields := _raw_fields(payload, 0):
+        if fields := _raw_fields(payload, 0, itertools.count()):
             return "message", fields
     return "bytes", payload
 
@@ -64,6 +69,7 @@ def feature_values(feature: _proto.Feature) -> tuple[str | None, Any]:
 
 
 def _parse(message_type: Any, payload: bytes) -> Any:
+    check_parsed_size(payload, message_type)
     try:
         return message_type.FromString(payload)
     except ProtobufError:
@@ -89,14 +95,15 @@ def _is_text(data: bytes) -> bool:
     return text[:1].isprintable() and "".join(text.split()).isprintable()
 
 
-def _raw_fields(data: bytes, depth: int) -> list[Field] | None:
+def _raw_fields(data: bytes, depth: int, seen: Iterator[int]) -> list[Field] | None:
+    """None if `data` is no message, or once `seen` has counted too many fields to show."""
     fields = []
     position = 0
     try:
         while position < len(data):
             tag, position = read_varint(data, position)
             number, wire_type = divmod(tag, 8)
-            if not 0 < number < 1 << 29 or wire_type not in (0, 1, 2, 5):
+            if not 0 < number < 1 << 29 or wire_type not in (0, 1, 2, 5) or next(seen) > MAX_SMALL_FIELDS:
                 return None
             if wire_type == 0:
                 value, position = read_varint(data, position)
@@ -112,7 +119,8 @@ def _raw_fields(data: bytes, depth: int) -> list[Field] | None:
                 if (position := start + length) > len(data):
                     return None
                 content = data[start:position]
-                inner = None if depth == _MAX_DEPTH or _is_text(content) else _raw_fields(content, depth + 1)
+                is_leaf = depth == _MAX_DEPTH or _is_text(content)
+                inner = None if is_leaf else _raw_fields(content, depth + 1, seen)
                 fields.append(Field(number, "message", inner) if inner else Field(number, "bytes", content))
     except (ValueError, struct.error):
         return None

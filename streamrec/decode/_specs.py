@@ -12,6 +12,8 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from streamrec.decode._casts import out_of_range
+
 Kind = Literal["int64", "float", "bytes"]
 
 MAX_RANK = 31  # One less than the oldest supported numpy allows, to leave room for the rows.
@@ -218,7 +220,9 @@ def _checked_value(value: Any, spec: Spec) -> Any:
             stored = value.encode() if isinstance(value, str) else value
             return stored if spec.dtype == "bytes" else stored.decode()
         if spec._kind == "float" and isinstance(value, int | float):
-            return float(value)
+            number = np.array([value], np.float64)
+            if not out_of_range(number, spec._numpy_dtype).any():
+                return float(value)
         if spec._kind == "int64" and isinstance(value, int | float):
             kept = np.array(int(value)).astype(spec._numpy_dtype).item()
             if kept == value:

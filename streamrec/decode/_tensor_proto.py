@@ -13,7 +13,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from streamrec import _proto
 from streamrec._errors import DecodeError, LimitError
+from streamrec.decode._casts import check_integers_kept
 from streamrec.decode._dtypes import TensorType, type_of_dtype, type_of_number
+from streamrec.decode._parsed_size import STRING_SIZE, check_listed_size, check_parsed_size
 from streamrec.decode._varint import read_varint, read_varints, write_varint
 
 Array: TypeAlias = NDArray[Any]
@@ -51,7 +53,7 @@ def tensor_to_array(
     full length each time. A message that is no valid tensor raises `DecodeError`.
     """
     if isinstance(tensor, bytes | bytearray | memoryview):
-        message, content = parse_tensor(tensor)
+        message, content = parse_tensor(tensor, max_tensor_size)
     elif hasattr(tensor, "tensor_shape"):
         message, content = tensor, tensor.tensor_content
     else:
@@ -69,6 +71,10 @@ def view_tensor(message: _proto.TensorProto, content: bytes | memoryview, max_te
     require_values(kind)
     shape = read_shape(message.tensor_shape)
     if content:
+        if kind.is_string and math.prod(shape) <= len(
+            content
+        ):  # Each has a length there, of one byte or more.
+            check_listed_size(math.prod(shape) * STRING_SIZE, max_tensor_size, "max_tensor_size")
         return _from_content(content, kind, shape).reshape(shape)
     values, count = listed_values(message, kind), math.prod(shape)
     if len(values) < count:
@@ -85,6 +91,8 @@ def array_to_tensor(array: ArrayLike) -> _proto.TensorProto:
     values = np.asarray(array)
     if values.dtype.kind in "SU" and not isinstance(array, np.ndarray):
         values = np.asarray(array, dtype=object)  # Fixed-width strings would lose their trailing NULs.
+    elif values.dtype.kind in "fc" and isinstance(array, list | tuple):
+        check_integers_kept(np.asarray(array, dtype=object).flat, values.dtype)
     kind = type_of_dtype(values.dtype)
     message = _proto.TensorProto(dtype=kind.number)
     message.tensor_shape.SetInParent()
@@ -97,11 +105,14 @@ def array_to_tensor(array: ArrayLike) -> _proto.TensorProto:
     return message
 
 
-def parse_tensor(data: bytes | bytearray | memoryview) -> tuple[_proto.TensorProto, bytes | memoryview]:
+def parse_tensor(
+    data: bytes | bytearray | memoryview, max_tensor_size: int
+) -> tuple[_proto.TensorProto, bytes | memoryview]:
     """A message and its tensor_content. Protobuf copies all it sees, so the message may lack that field."""
     from google.protobuf.message import DecodeError as ProtobufError
 
     head, content = split_content(memoryview(data).cast("B").toreadonly())
+    check_parsed_size(head, _proto.TensorProto, max_tensor_size, "max_tensor_size")
     try:
         message = _proto.TensorProto.FromString(bytes(head))
     except ProtobufError:

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from streamrec import _kernel
 from streamrec._errors import DecodeError, LimitError
-from streamrec.decode._columns import Arrays, Bytes, Column, as_column
+from streamrec.decode._columns import Arrays, Bytes, Column
+from streamrec.decode._convert import as_column
 from streamrec.decode._decoder import Decoder, Misfit
 from streamrec.decode._dtypes import type_of_dtype
 from streamrec.decode._specs import Serialized
@@ -101,7 +102,7 @@ class Tensors(MessageDecoder[NDArray[Any]]):
         self._dtype = None if self._spec is None else self._spec._numpy_dtype
 
     def _parse(self, payload: memoryview, tensors: TensorReader) -> NDArray[Any]:
-        message, content = parse_tensor(payload)
+        message, content = parse_tensor(payload, self.max_tensor_size)
         if not message.dtype:
             raise DecodeError(
                 "the record is not a TensorProto: it has no dtype. `streamrec head` shows what it holds"

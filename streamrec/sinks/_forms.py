@@ -50,6 +50,15 @@ class Form(NamedTuple):
         """The column for rows that lack it: empty rows if it is ragged, and otherwise nulls."""
         return (self if self.kind in ("ragged", "masked") else Form("masked", values=self)).blank(rows)
 
+    def typed(self, column: Any) -> Any:
+        """A column of nothing but nulls and empty lists, with the type of this form."""
+        form = self.without_masks()
+        if isinstance(column, Masked):
+            return Masked(form.typed(column.values), column.valid)
+        if not isinstance(column, Ragged):
+            return form.blank(len(column))
+        return Ragged(form.inner.typed(column.values), column.row_splits) if form.kind == "ragged" else column
+
     def to_json(self) -> dict[str, Any]:
         fields: dict[str, Any] = {"kind": self.kind}
         if self.dtype is not None:
@@ -93,15 +102,6 @@ def form_of(column: Column) -> Form:
     if isinstance(column, Arrays):
         return Form("arrays", column.dtype)
     return Form("ragged" if isinstance(column, Ragged) else "masked", values=form_of(column.values))
-
-
-def is_untyped(column: Column) -> bool:
-    """Whether this may be a Python list of nothing but None or `[]`, whose float64 means nothing."""
-    empty = False
-    while isinstance(column, Ragged | Masked):
-        empty = empty or (not column.valid.any() if isinstance(column, Masked) else not len(column.values))
-        column = column.values
-    return empty and isinstance(column, np.ndarray) and column.dtype == np.float64
 
 
 def _dtype(name: str) -> np.dtype[Any]:

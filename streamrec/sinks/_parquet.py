@@ -31,8 +31,9 @@ def _parquet() -> Any:
 class Parquet(PartSink):
     """Writes `part-*.parquet` files under `dest`, every record exactly once. Needs the `arrow` extra.
 
-    `compression` is "snappy", "zstd", "lz4", "gzip", "brotli" or None. The other options are those of
-    `Safetensors`. Read the folder with `arrow_schema(dest)`, to see the columns that came late.
+    `compression` is "snappy", "zstd", "lz4", "gzip", "brotli" or None. `delta_encoding` stores integers as
+    bit-packed deltas, which is quicker to write but which some readers get wrong. The other options are
+    those of `Safetensors`. Read the folder with `arrow_schema(dest)`, to see the columns that came late.
     """
 
     def __init__(
@@ -40,16 +41,20 @@ class Parquet(PartSink):
         dest: str | os.PathLike[str],
         *,
         compression: str | None = "snappy",
+        delta_encoding: bool = False,
         **options: Unpack[PartOptions],
     ) -> None:
         self._compression = str(compression).lower()
         if self._compression not in _COMPRESSIONS:
             raise ValueError(f"compression must be one of {', '.join(_COMPRESSIONS)}, not {compression!r}")
+        if not isinstance(delta_encoding, bool):
+            raise TypeError(f"delta_encoding must be True or False, not {delta_encoding!r}")
+        self._delta_encoding = delta_encoding
         super().__init__(dest, "parquet", **options)
         _parquet()
 
     def _encoder(self, spool: Spool) -> PartEncoder:
-        return _Encoder(spool, self._compression)
+        return _Encoder(spool, self._compression, self._delta_encoding)
 
     def _before_publishing(self, forms: Mapping[str, Form]) -> None:
         if not forms:
@@ -85,7 +90,7 @@ def _empty_file(schema: Any) -> io.BytesIO:
     return file
 
 
-def _encodings(schema: Any) -> dict[str, Any]:
+def _delta_encodings(schema: Any) -> dict[str, Any]:
     """Bit-packed deltas for integers, which take half the time of a dictionary for about the same size."""
     leaves = _parquet().read_metadata(_empty_file(schema)).schema
     others = {leaf.path for leaf in leaves if leaf.physical_type not in ("INT32", "INT64")}
@@ -94,9 +99,10 @@ def _encodings(schema: Any) -> dict[str, Any]:
 
 
 class _Encoder(PartEncoder):
-    def __init__(self, spool: Spool, compression: str) -> None:
+    def __init__(self, spool: Spool, compression: str, delta_encoding: bool) -> None:
         self._spool = spool
         self._compression = compression
+        self._delta_encoding = delta_encoding
         self._writer: Any = None
 
     def accepts(self, chunk: Batch) -> bool:
@@ -105,8 +111,9 @@ class _Encoder(PartEncoder):
     def add(self, chunk: Batch) -> None:
         rows = chunk.to_arrow()
         if self._writer is None:
+            encodings = _delta_encodings(rows.schema) if self._delta_encoding else {}
             self._writer = _parquet().ParquetWriter(
-                self._spool, rows.schema, compression=self._compression, **_encodings(rows.schema)
+                self._spool, rows.schema, compression=self._compression, **encodings
             )
         self._writer.write_batch(rows, row_group_size=chunk.num_rows)
 

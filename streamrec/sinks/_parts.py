@@ -99,7 +99,7 @@ class PartSink(LoggedSink):
         if state.parts:
             check_schema(state.schema, job.schema, self.destination)
         forms = stored_forms(state, self.destination)
-        job.columns = ColumnSet(forms, job.schema, self.destination, self._check_columns)
+        job.columns = ColumnSet(forms, self.destination, self._check_columns)
         await job.thread.run(self._before_publishing, forms)
         return state.cursor
 

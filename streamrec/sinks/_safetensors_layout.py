@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from streamrec._errors import CorruptError, DecodeError, Error, TruncatedError
 from streamrec.decode._batch import Batch
 from streamrec.decode._bytes import splits_of
-from streamrec.decode._columns import Arrays, Bytes, Masked, Ragged, Strings, as_column
+from streamrec.decode._columns import Arrays, Bytes, Masked, Ragged, Strings
+from streamrec.decode._convert import as_column
 from streamrec.sinks._forms import Form
 from streamrec.storage._blocking import open_random
 

@@ -11,9 +11,9 @@ import numpy as np
 from streamrec._errors import SinkError
 from streamrec.commit._commit_log_format import LogState
 from streamrec.decode._batch import Batch
-from streamrec.decode._columns import Column, Masked, concat_columns
+from streamrec.decode._columns import Column, Masked, concat_columns, is_untyped
 from streamrec.ingestion._sink import BatchRefused
-from streamrec.sinks._forms import Form, form_of, is_untyped
+from streamrec.sinks._forms import Form, form_of
 
 _SPEC_GROUPS = ("features", "context", "sequence")
 
@@ -66,12 +66,10 @@ class ColumnSet:
     def __init__(
         self,
         forms: dict[str, Form],
-        schema: Mapping[str, Any],
         path: str,
         check_new: Callable[[Mapping[str, Form]], None],
     ) -> None:
         self.forms = forms  # Replaced and never changed, so that a thread may keep it.
-        self._declared = {name for group in _SPEC_GROUPS for name in schema.get(group) or ()}
         self._path = path
         self._check_new = check_new
 
@@ -79,10 +77,12 @@ class ColumnSet:
         """Learn the columns of `batch`, and return it as it is to be stored. Raises BatchRefused."""
         columns, changed = {}, {}
         for name, column in batch.items():
-            form, known = form_of(column), self.forms.get(name)
-            if form != known:
-                if name not in self._declared and is_untyped(column):
+            known = self.forms.get(name)
+            if is_untyped(column):
+                if known is None:
                     continue
+                column = known.typed(column)
+            if (form := form_of(column)) != known:
                 if known is not None and form.without_masks() != known.without_masks():
                     raise BatchRefused(
                         f"column {name!r} was {known} and is now {form}. A column keeps its type:"

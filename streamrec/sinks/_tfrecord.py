@@ -9,12 +9,12 @@ from typing import IO, Any, Unpack, cast
 from streamrec.commit._destination import Spool
 from streamrec.decode._batch import Batch
 from streamrec.decode._decoder import Payloads
-from streamrec.decode._encode import encode_examples
+from streamrec.decode._encode import check_values, encode_examples
 from streamrec.ingestion._sink import BatchRefused
 from streamrec.records._codecs import normalize_compression
 from streamrec.records._writer import RecordWriter
 from streamrec.sinks._forms import Form
-from streamrec.sinks._parts import PartEncoder, PartOptions, PartSink
+from streamrec.sinks._parts import PartEncoder, PartOptions, PartSink, is_checkpoint
 from streamrec.sinks._schema import ColumnSet
 
 _FORMATS = {"none": "tfrecord", "gzip": "tfrecord.gz", "zlib": "tfrecord.zz", "zstd": "tfrecord.zst"}
@@ -41,6 +41,12 @@ class TFRecord(PartSink):
 
     def _admit(self, batch: Batch, columns: ColumnSet, schema: Mapping[str, Any]) -> Batch:
         self._copies = schema.get("decoder") == "payloads"
+        for name, column in () if is_checkpoint(schema) else batch.items():
+            try:
+                check_values(column)
+            except ValueError as error:
+                advice = "A transform can convert it, and the other sinks keep the column as it is"
+                raise BatchRefused(f"column {name!r}: {error}. {advice}", path=self.destination) from error
         return super()._admit(batch, columns, schema)
 
     def _check_columns(self, forms: Mapping[str, Form]) -> None:

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import streamrec as sr
-from streamrec.decode._columns import as_column
+from streamrec.decode._convert import as_column
 
 pa = pytest.importorskip("pyarrow", reason="needs the arrow extra")
 pq = pytest.importorskip("pyarrow.parquet")

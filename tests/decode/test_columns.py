@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import streamrec as sr
-from streamrec.decode._columns import as_column, concat_columns, take_rows
+from streamrec.decode._columns import concat_columns, take_rows
+from streamrec.decode._convert import as_column
 
 _NUMBERS = st.integers(-(2**63), 2**63 - 1)
 _ROW_TYPES = [
