@@ -30,7 +30,8 @@ class Source:
     """What to read. Making one does no I/O.
 
     Names do not depend on which files exist. In a list they start at the folder that all its paths share,
-    and a name that comes again gets "//2", which no path holds.
+    and a name that comes again gets "//2", which no path holds. The entries of an earlier listing are a
+    source too: they keep their names, and are not listed again.
     """
 
     def __init__(self, source: object, *, include: Patterns = None, exclude: Patterns = None) -> None:
@@ -45,6 +46,8 @@ class Source:
                 part.anchor(len(shared))
 
     def _part(self, item: object) -> PathSource | FileObject | Entry:
+        if isinstance(item, Entry):
+            return item
         if isinstance(item, str) and item == "-":
             return Entry("<stdin>", "<stdin>", replayable=False, handle=Pipe(None))
         if isinstance(item, str | os.PathLike):
@@ -110,7 +113,7 @@ def glob(pattern: str | os.PathLike[str]) -> list[str]:
 
 
 def _flatten(source: object) -> Iterator[object]:
-    if isinstance(source, list | tuple):
+    if isinstance(source, list | tuple) and not isinstance(source, Entry):
         for item in source:
             yield from _flatten(item)
     else:
