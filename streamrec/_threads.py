@@ -1,18 +1,25 @@
-"""The process's shared threads: for computing, for users' functions, and for calls that may block.
+"""The process's shared threads: for computing, for storage, for users' functions, and for waiting on pipes.
 
-They are daemon threads, so a hung read cannot hold up exit. They start on demand, end when idle, and a
+No stream may starve another. So the pools whose calls may take for ever have no bound of their own, and in
+the others a call that has been abandoned gives up its place.
+
+They are daemon threads, so a hung call cannot hold up exit. They start on demand, end when idle, and a
 forked child makes its own.
 """
 
 from __future__ import annotations
 
 import asyncio
+import atexit
 import contextlib
+import ctypes
 import functools
 import math
 import os
 import queue
+import sys
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from pathlib import Path
@@ -23,6 +30,9 @@ _P = ParamSpec("_P")
 
 _IDLE_SECONDS = 10.0
 _SYSTEM_ROOT = Path("/")
+_MOST_REPLACED_THREADS = 256
+_EXIT_LOOK_SECONDS = 0.25
+_EXIT_MOST_SECONDS = 30.0
 
 
 def usable_cores() -> int:
@@ -56,9 +66,9 @@ def _cpu_quotas(root: Path) -> list[int]:
 
 
 class ThreadPool(Executor):
-    """A bounded pool of daemon threads."""
+    """A pool of daemon threads."""
 
-    def __init__(self, name: str, max_threads: int) -> None:
+    def __init__(self, name: str, max_threads: int = sys.maxsize) -> None:
         self._name = name
         self._max_threads = max_threads
         self._reset()
@@ -70,23 +80,33 @@ class ThreadPool(Executor):
         self._lock = threading.Lock()
         self._threads = 0
         self._unfinished = 0
+        self._abandoned = 0
+        self._busy: set[int] = set()  # The identifiers of the threads that are inside a job.
 
     def allow(self, threads: int) -> None:
         """Raise the bound to at least `threads`."""
         self._max_threads = max(self._max_threads, threads)
 
     @property
+    def _bound(self) -> int:
+        return self._max_threads + min(self._abandoned, _MOST_REPLACED_THREADS)
+
+    @property
     def crowded(self) -> bool:
         """Whether jobs are waiting for a thread."""
-        return self._unfinished > self._max_threads
+        return self._unfinished > self._bound
 
     def start(self, job: Callable[[], object]) -> None:
         """Run a job that reports its own outcome and raises nothing."""
         with self._lock:
             self._unfinished += 1
-            needs_thread = self._threads < min(self._unfinished, self._max_threads)
-            self._threads += needs_thread
         self._jobs.put(job)
+        self._grow()
+
+    def _grow(self) -> None:
+        with self._lock:
+            needs_thread = self._threads < min(self._unfinished, self._bound)
+            self._threads += needs_thread
         if needs_thread:
             threading.Thread(target=self._serve, name=self._name, daemon=True).start()
 
@@ -106,21 +126,46 @@ class ThreadPool(Executor):
     def run(self, function: Callable[..., _T], *args: object) -> asyncio.Future[_T]:
         """Call `function` on a thread. Cancelling the result abandons a call that has begun."""
         future: asyncio.Future[_T] = asyncio.get_running_loop().create_future()
-        self.start(lambda: call_into(future, function, args))
+        is_running = is_abandoned = False
+
+        def job() -> None:
+            nonlocal is_running
+            is_running = True
+            call_into(future, function, args)
+            with self._lock:
+                is_running = False
+                self._abandoned -= is_abandoned
+
+        def replace_if_abandoned(done: asyncio.Future[_T]) -> None:
+            nonlocal is_abandoned
+            if done.cancelled():
+                with self._lock:
+                    is_abandoned = is_running
+                    self._abandoned += is_abandoned
+                self._grow()
+
+        future.add_done_callback(replace_if_abandoned)
+        self.start(job)
         return future
 
     def _serve(self) -> None:
         while True:
             try:
-                self._jobs.get(timeout=_IDLE_SECONDS)()
+                self._run_job(self._jobs.get(timeout=_IDLE_SECONDS))
             except queue.Empty:
                 with self._lock:
                     if self._unfinished < self._threads:
                         self._threads -= 1
                         return
-            else:
-                with self._lock:
-                    self._unfinished -= 1
+
+    def _run_job(self, job: Callable[[], object]) -> None:
+        self._busy.add(threading.get_ident())
+        try:
+            job()
+        finally:
+            self._busy.discard(threading.get_ident())
+            with self._lock:
+                self._unfinished -= 1
 
 
 def call_into(future: asyncio.Future[_T], function: Callable[..., _T], args: tuple[object, ...]) -> None:
@@ -146,6 +191,28 @@ def _settle(future: asyncio.Future[Any], setter: Callable[[Any], None], value: o
 
 
 compute_pool = ThreadPool("streamrec-worker", usable_cores())
-# Users' functions may block, or read streams themselves, so they must not hold up the pool above.
-user_code_pool = ThreadPool("streamrec-user", max(usable_cores(), 16))
 io_pool = ThreadPool("streamrec-io", 48)
+# Users' functions may hang, or read streams themselves. Each stream runs at most `workers` of them at once.
+user_code_pool = ThreadPool("streamrec-user")
+# A pipe or socket may be quiet for ever. Each one that is being read has one call here.
+waiting_pool = ThreadPool("streamrec-wait")
+
+
+@atexit.register
+def _leave_native_code() -> None:
+    """At exit, wait for the calls that are still computing.
+
+    Python ends a daemon thread at the moment when it asks for the GIL. If it asks from inside C++ code, such
+    as an operation of PyTorch, the whole process aborts. So a call that takes long gets SystemExit, which
+    ends it once that operation has returned. A call that uses no CPU is hung, and is left behind.
+    """
+    deadline = time.monotonic() + _EXIT_MOST_SECONDS
+    looked, cpu_seconds = time.monotonic(), time.process_time()
+    while (busy := user_code_pool._busy | compute_pool._busy) and time.monotonic() < deadline:
+        time.sleep(0.01)
+        if time.monotonic() - looked > _EXIT_LOOK_SECONDS:
+            for thread in map(ctypes.c_ulong, busy):
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(SystemExit))
+            if time.process_time() - cpu_seconds < _EXIT_LOOK_SECONDS / 25:
+                return
+            looked, cpu_seconds = time.monotonic(), time.process_time()

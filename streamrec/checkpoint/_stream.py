@@ -45,6 +45,7 @@ class LoadingStream(Stream[_T]):
         self._is_remote = is_url(self._location)
         workers = max(options.workers, _REQUESTS) if self._is_remote else options.workers
         super().__init__(options.memory_limit, depth=2 * workers)
+        self._subject = display(self._location)
         self.stats = options.stats or Stats()
         self._options = options
         # A read may hang, so it stays off the threads that decode for the whole process.

@@ -107,6 +107,7 @@ class SourceStream(Stream[_T]):
         # A short queue keeps buffers warm, but users' functions take uneven times and need a longer one.
         spare = options.workers + 1 if self._runs_user_code else max(2, options.workers // 2)
         super().__init__(options.memory_limit - options.read_ahead, options.workers + spare)
+        self._subject = ", ".join(part.path for part in source.paths[:3]) + ", ..." * (len(source.paths) > 3)
         self._options = options
         workers = Workers(options.workers, runs_user_code=self._runs_user_code)
         self._flow = Flow(source, options, self._outbox, workers, decoder)

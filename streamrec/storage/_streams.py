@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from anyio.abc import TaskGroup
 
-from streamrec._threads import io_pool
+from streamrec._threads import io_pool, waiting_pool
 from streamrec.storage._buffered import Buffer, ForwardReader, ReadAhead
 from streamrec.storage._files import Descriptor
 from streamrec.storage._retry import Calls, Policy, retrying, within
@@ -137,8 +137,8 @@ async def pipe_chunks(pipe: Pipe) -> AsyncIterator[Any]:
         return os.read(fd, _PIPE_READ) if _readable(fd) else None
 
     try:
-        await Calls(pipe.path, None).run(file.open)  # This waits for a writer.
-        async for chunk in _chunks(pipe.path, lambda: file.use(read)):
+        await waiting_pool.run(file.open)  # This waits for a writer.
+        async for chunk in _chunks(lambda: file.use(read)):
             yield chunk
     finally:
         file.close()
@@ -164,13 +164,12 @@ async def object_chunks(file: Any) -> AsyncIterator[Any]:
     is_plain = _is_plain_file(file)
     if is_plain and isinstance(file, io.BufferedReader):
         yield await io_pool.run(_buffered_part, file)
-    async for chunk in _chunks("<file>", read_when_ready if is_plain else read_some):
+    async for chunk in _chunks(read_when_ready if is_plain else read_some):
         yield chunk
 
 
-async def _chunks(path: str, read: Callable[[], Any]) -> AsyncIterator[Any]:
-    calls = Calls(path, None)
-    while (chunk := await _settled(await calls.run(read))) != b"":
+async def _chunks(read: Callable[[], Any]) -> AsyncIterator[Any]:
+    while (chunk := await _settled(await waiting_pool.run(read))) != b"":
         if chunk is None:
             await asyncio.sleep(0.001)
         else:
