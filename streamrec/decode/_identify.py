@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from google.protobuf.message import DecodeError as ProtobufError
 
 from streamrec import _proto
-from streamrec._errors import DecodeError, Error
+from streamrec._errors import Error
 from streamrec._proto._parse import has_unknown_fields
 from streamrec.decode._events import event_rows, parse_event
 from streamrec.decode._parsed_size import MAX_SMALL_FIELDS, check_parsed_size
@@ -22,6 +22,7 @@ PayloadType: TypeAlias = Literal["example", "sequence_example", "event", "tensor
 
 _MAX_SHOWN_TENSOR = 16 << 20
 _MAX_DEPTH = 16
+_UNMEASURED = 16 << 20  # A long SequenceExample has many small fields, and is shown up to this size.
 
 
 class Field(NamedTuple):
@@ -39,16 +40,15 @@ def identify(payload: bytes) -> tuple[PayloadType, Any]:
     tensor, the fields of another message, or else the payload itself. A message that would take too
     much memory to parse raises LimitError.
     """
+    if len(payload) > _UNMEASURED:
+        for message_class in _proto.SequenceExample, _proto.Event, _proto.TensorProto:
+            check_parsed_size(payload, message_class)
     example = _parse(_proto.SequenceExample, payload)
     if example is not None and _is_plausible(example):
         return "sequence_example" if example.HasField("feature_lists") else "example", example
     if not _is_text(payload):
-        try:
-            event = parse_event(payload)
-        except DecodeError:
-            event = None
         with contextlib.suppress(Error):
-            if event is not None and (event.wall_time or event.summary.value):
+            if (event := parse_event(payload)).wall_time or event.summary.value:
                 return "event", event_rows(event, TensorReader(_MAX_SHOWN_TENSOR))
         tensor = _parse(_proto.TensorProto, payload)
         with contextlib.suppress(Error):
@@ -69,7 +69,6 @@ def feature_values(feature: _proto.Feature) -> tuple[str | None, Any]:
 
 
 def _parse(message_type: Any, payload: bytes) -> Any:
-    check_parsed_size(payload, message_type)
     try:
         return message_type.FromString(payload)
     except ProtobufError:

@@ -78,8 +78,8 @@ class _Meter:
                 self._add(STRING_SIZE)
                 if tag < 0x80 and self._small_fields % 16 == 1:
                     position = self._skip_short_strings(tag, position, end)
-            elif field.type not in (field.TYPE_FLOAT, field.TYPE_DOUBLE):
-                self._count_varints(start, position)
+            elif field.default_value == [] and field.type not in (field.TYPE_FLOAT, field.TYPE_DOUBLE):
+                self._count_varints(start, position)  # The default says that the field is repeated.
 
     def _field_at(self, position: int, end: int, depth: int) -> tuple[int, int, int]:
         """A field's tag, and the start and end of its value."""
