@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager
 from typing import Any
 
@@ -75,7 +75,4 @@ class _Batches(LoadingStream[Batch]):
         batch = Batch({tensor.name: array[np.newaxis]}, cursor=cursor)
         if self._options.transform is None:
             return batch
-        columns = self._options.transform(batch)
-        if not isinstance(columns, Mapping):
-            raise TypeError(f"transform must return a mapping of columns, not {type(columns).__name__}")
-        return Batch(dict(columns), cursor=cursor)
+        return Batch(self._options.transform(batch), cursor=cursor)

@@ -79,6 +79,8 @@ def payload_rows(payload_type: PayloadType, content: Any) -> Iterator[Row]:
         for row in content:
             held = next((value for value in (row.value, row.tensor) if value is not None), row.data)
             yield row.tag, row.kind, brief(held)
+            if row.plugin_data is not None:
+                yield row.tag, "plugin_data", brief(row.plugin_data)
     elif payload_type == "tensor":
         yield "", f"{_dtype_name(content)}{list(content.shape)}", brief(content)
     elif payload_type == "message":

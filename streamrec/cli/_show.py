@@ -112,7 +112,11 @@ def _print_payloads(records: Iterator[streamrec.Record], raw: bool, as_json: boo
 
     for number, record in enumerate(records):
         kind: PayloadType
-        kind, content = ("bytes", record.data) if raw else identify(record.data)
+        try:
+            kind, content = ("bytes", record.data) if raw else identify(record.data)
+        except streamrec.LimitError as error:
+            error.path, error.offset = record.path, record.offset
+            raise
         if as_json:
             place = {"path": record.path, "offset": record.offset, "type": kind}
             emit_json(place | payload_json(kind, content), indent=None)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import streamrec as sr
+from tests.support.commands import run
 from tests.support.frames import frames
 from tests.support.wire_forms import example, field, strings, varint
 
@@ -68,6 +69,13 @@ def test_each_decoder_of_tensors_names_the_record(decoder, wrap):
 def test_an_event_of_empty_values_is_refused(count):
     with pytest.raises(sr.LimitError, match="record 0"):
         read(event(b"\x0a\0" * count), sr.Events())
+
+
+def test_cat_refuses_it_and_names_the_file(tmp_path):
+    with sr.RecordWriter(path := tmp_path / "small.zst", "zstd") as writer:
+        writer.write(field(1, field(1, field(1, b"x"), field(2, field(1, b"\x0a\0" * STRINGS)))))
+    result = run("cat", path, status=1)
+    assert "small.zst" in result.stderr and "limit of" in result.stderr
 
 
 def test_large_honest_tensors_are_read():

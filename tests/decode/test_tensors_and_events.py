@@ -1,3 +1,4 @@
+import base64
 import pickle
 import tracemalloc
 from collections import Counter
@@ -8,6 +9,7 @@ import pytest
 import streamrec as sr
 from streamrec import _proto
 from streamrec.decode._decoder import Decoder, Misfit
+from tests.support.commands import run, strict_json
 from tests.support.datasets import example
 from tests.support.frames import frames
 
@@ -114,6 +116,22 @@ def test_no_event_is_dropped():
     assert columns["kind"] == ["histogram", "image", "unknown", "summary", "graph_def", "unknown"]
     assert columns["tensor"][0].tolist() == [[1, 2, 1], [2, 4, 2]]
     assert columns["data"].tolist()[1:] == [b"png", b"", b"", b"graph", payloads[-1]]
+
+
+def test_hyperparameters_beside_an_empty_tensor_are_kept(tmp_path):
+    content = b"\x1a\x11\n\x0f\n\x02lr\x12\t\x11" + np.float64(0.01).tobytes()
+    value = {
+        "tag": "_hparams_/session_start_info",
+        "metadata": {"plugin_data": {"plugin_name": "hparams", "content": content}},
+        "tensor": sr.array_to_tensor(np.empty(0, np.float32)),
+    }
+    event = _proto.Event(wall_time=1, summary={"value": [value, {"tag": "loss", "simple_value": 1}]})
+    (path := tmp_path / "events").write_bytes(frames([event.SerializeToString()]))
+    (batch,) = read(path, sr.Events())
+    assert batch["plugin_data"].tolist() == [content, None]
+    shown = strict_json(run("cat", path).stdout)["values"][0]
+    assert base64.b64decode(shown["plugin_data"]["base64"]) == content
+    assert "plugin_data" in run("head", path).stdout
 
 
 def test_events_of_the_corpus_equal_tensorflow(tf, corpus):
