@@ -29,7 +29,7 @@ TESTING := $(VENV)/.package $(VENV)/.group-test
 BENCHING := $(TESTING) $(VENV)/.group-oracle $(VENV)/.group-bench
 EVERYTHING := $(BENCHING) $(VENV)/.group-training $(VENV)/.group-lint $(VENV)/.group-build
 
-demo: $(VENV)/.package ## Write a few gzip shards, and stream them into safetensors
+demo: $(VENV)/.package $(VENV)/.group-examples ## Write a few gzip shards, and stream them into safetensors
 	$(BIN)/python examples/demo.py
 
 test: $(TESTING) ## Run the tests in parallel; those that need an optional part skip

@@ -153,7 +153,7 @@ class Options:
     """Checked options. Making one checks every value, and fills in the defaults that depend on others."""
 
     # Which records are read.
-    compression: str = _row("auto", _CODEC, "The input's codec. With auto, it is told from the content.")
+    compression: str = _row("auto", _CODEC, "The input's codec. By default, it is told from the content.")
     include: tuple[str, ...] | None = _row(
         None, _PATTERNS, "In folders, read only the names that match one of these patterns."
     )
@@ -191,7 +191,7 @@ class Options:
     on_error: OnError = _row(
         "raise",
         _ON_ERROR,
-        "At damage, or a record that does not fit: stop, skip it, or skip its file's rest.",
+        "At damage, or a record that does not fit: raise, skip it, or skip its file's rest.",
     )
     max_errors: int | None = _row(None, _count(0), "Stop after more than this many skips.", config=False)
     on_skip: Callable[[Skip], object] | None = _row(

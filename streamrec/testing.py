@@ -12,6 +12,7 @@ import anyio
 import numpy as np
 from numpy.typing import NDArray
 
+from streamrec._checks import boolean
 from streamrec.decode._batch import Batch
 from streamrec.ingestion._sink import Sink, SinkContext, as_sink
 from streamrec.pipeline._cursor import Cursor, sequence_cursor
@@ -41,6 +42,7 @@ async def check_sink(
         exactly_once: False checks only that committed rows are kept, which is all that `state=` needs.
         make_columns: Turns row numbers into the columns that the sink takes. By default, `{"id": numbers}`.
     """
+    boolean("exactly_once", exactly_once)
     check = _Check(make_sink, read_back, exactly_once, make_columns or (lambda numbers: {"id": numbers}))
     try:
         await check.run()

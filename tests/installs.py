@@ -32,6 +32,7 @@ def check(python, label, target, scratch, kernel="compiled", **variables):
     run(*pip, "uninstall", "--yes", "streamrec")
     # Without --no-cache-dir, pip would reuse the wheel that it built for an earlier check.
     run(*pip, "install", "--no-cache-dir", target, env=os.environ | variables, cwd=scratch)
+    run(*pip, "install", "safetensors")  # The demo reads its result back with it.
     demo = run(python, scratch / "clone" / "examples" / "demo.py", cwd=scratch)
     version = run(python.with_name("streamrec"), "--version", cwd=scratch)
     assert "Ingested 200,000 records" in demo.stdout, demo.stdout

@@ -149,3 +149,36 @@ def test_the_default_number_of_workers_respects_a_cpu_quota(
     monkeypatch.setattr(_threads, "_SYSTEM_ROOT", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
     assert Options().workers == workers
+
+
+GRAPH = b'node { name: "a" op: "NoOp" }'
+
+
+@pytest.mark.parametrize(
+    ("function", "arguments", "wrong"),
+    [
+        (sr.graph.load, [GRAPH], {"max_file_size": None}),
+        (sr.graph.constants, [sr.graph.load(GRAPH)], {"functions": "no", "max_tensor_size": True}),
+        (sr.graph.pack, [sr.graph.load(GRAPH)], {"strings": "no", "max_tensor_size": None}),
+        (sr.graph.to_text, [sr.graph.load(GRAPH)], {"lossy": "false"}),
+        (sr.graph.to_json, [sr.graph.load(GRAPH)], {"lossy": "false"}),
+        (sr.ops.read_ops, ["ops"], {"max_file_size": "1MB"}),
+        (sr.ops.read_history, ["ops"], {"max_file_size": "1MB"}),
+        (sr.tensor_to_array, [b""], {"max_tensor_size": None}),
+        (sr.sinks.Safetensors, ["out"], {"part_size": 1.5, "spool_dir": 3, "lease_timeout": "9"}),
+        (sr.checkpoint.export_safetensors, ["a", "b"], {"max_shard_size": 1.5, "rename": {}, "workers": "2"}),
+    ],
+)
+def test_the_rest_of_the_api_refuses_values_of_another_type(
+    tmp_path, monkeypatch, function, arguments, wrong
+):
+    monkeypatch.chdir(tmp_path)
+    for name, value in wrong.items():
+        with pytest.raises(TypeError, match=name):
+            function(*arguments, **{name: value})
+
+
+@pytest.mark.parametrize(("typed", "meant"), [("partsize", "part_size"), ("compresion", "compression")])
+def test_a_sink_suggests_a_keyword(tmp_path, typed, meant):
+    with pytest.raises(TypeError, match=rf"TFRecord\(\) .* Did you mean '{meant}'"):
+        sr.sinks.TFRecord(tmp_path, **{typed: 1})

@@ -5,6 +5,7 @@ import importlib
 import re
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -72,6 +73,15 @@ def test_public_classes_show_nothing_that_the_manual_leaves_out(name):
     ours = {base for found in classes for base in found.__mro__ if base.__module__.startswith("streamrec")}
     shown = {member for base in ours for member in vars(base) if not member.startswith("_")}
     assert {member for member in shown if not re.search(rf"\b{member}\b", manual)} == set()
+
+
+def test_every_required_package_is_imported():
+    required = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    names = {re.match(r"[\w-]+", line)[0].replace("-", "_") for line in required}
+    imported = {
+        name.removeprefix("google.") for path in PACKAGE.rglob("*.py") for name in imported_names(path)
+    }
+    assert names - {name.partition(".")[0] for name in imported} == set()
 
 
 def test_the_daemon_does_not_import_the_command_line():

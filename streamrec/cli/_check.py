@@ -33,7 +33,10 @@ def count(sources: Sources, options: dict[str, Any], as_json: JsonFlag = False) 
 
 @reader_flags(without=(*FOLLOWING, "verify"))
 def verify(sources: Sources, options: dict[str, Any], as_json: JsonFlag = False) -> None:
-    """Check every CRC, and list each damaged range. Exits with 1 if there is any."""
+    """Check every CRC, and list each damaged range. Exits with 1 if there is any.
+
+    It goes on past damage, unless --on-error says otherwise.
+    """
     stats = options["stats"]
     damage: list[streamrec.Skip] = []
     stopped_by: streamrec.Error | OSError | None = None

@@ -66,7 +66,7 @@ def _flag(name: str) -> Any:
         help_text += " May be repeated."
     if row.default and kind.metavar == "SIZE":
         help_text += f" Default: {row.default >> 20}MiB."
-    elif row.default and value_type is not bool:
+    elif row.default and isinstance(row.default, int | float) and value_type is not bool:
         help_text += f" Default: {row.default}."
     parser = _parser(kind.parse) if kind.parse else None
     option = typer.Option(spelling, metavar=kind.metavar, help=help_text, parser=parser, show_default=False)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from streamrec._errors import Error
+import streamrec as sr
 
 _KIND_NAMES = {
     str: "a string", int: "an integer", float: "a number", bool: "true or false",
@@ -37,7 +37,7 @@ class Table:
         """Note the block's refusal as a problem with `key`."""
         try:
             yield
-        except (Error, OSError, TypeError, ValueError) as error:
+        except (sr.Error, OSError, TypeError, ValueError) as error:
             self.complain(key, str(error))
 
     def take(self, key: str, *kinds: type, convert: Callable[[Any], Any] | None = None) -> Any:

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from streamrec import _proto
+from streamrec._checks import integer
 from streamrec._errors import DecodeError, LimitError
 from streamrec.decode._casts import check_integers_kept
 from streamrec.decode._dtypes import TensorType, type_of_dtype, type_of_number
@@ -52,6 +53,7 @@ def tensor_to_array(
     huge array. Filling one past `max_tensor_size` bytes raises `LimitError`; a repeated string counts at its
     full length each time. A message that is no valid tensor raises `DecodeError`.
     """
+    max_tensor_size = integer("max_tensor_size", max_tensor_size, bounded=False)
     if isinstance(tensor, bytes | bytearray | memoryview):
         message, content = parse_tensor(tensor, max_tensor_size)
     elif hasattr(tensor, "tensor_shape"):

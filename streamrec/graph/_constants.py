@@ -6,6 +6,7 @@ import copy
 from collections.abc import Iterator
 
 from streamrec import _proto
+from streamrec._checks import boolean, integer
 from streamrec._errors import DecodeError
 from streamrec.decode._dtypes import TensorType, type_of_number
 from streamrec.decode._tensor_proto import (
@@ -29,6 +30,8 @@ def constants(
     array and are left out. `max_tensor_size` bounds, for all constants together, the bytes that come from
     repeating a last value.
     """
+    boolean("functions", functions)
+    max_tensor_size = integer("max_tensor_size", max_tensor_size, bounded=False)
     found = [item for item in stored_constants(graph, functions=functions) if item[2].has_values]
     _check_filled_sizes(found, max_tensor_size)
     arrays = {}
@@ -61,6 +64,8 @@ def pack(
     Strings are packed only with `strings=True`: TensorFlow runs such a graph, but `tf.make_ndarray` cannot
     read them. A repeated last value is written out, within `max_tensor_size` bytes for the whole graph.
     """
+    boolean("strings", strings)
+    max_tensor_size = integer("max_tensor_size", max_tensor_size, bounded=False)
     result = copy.deepcopy(graph)
     listed = [
         (name, tensor, kind)

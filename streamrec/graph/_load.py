@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from typing import IO, Any
 
 from streamrec import _proto
+from streamrec._checks import integer
 from streamrec._errors import CorruptError, DecodeError, TruncatedError
 from streamrec._proto._parse import has_unknown_fields, parse_binary, parse_text, text_class
 from streamrec.decode._whole_file import other_format, read_whole, too_large
@@ -29,6 +30,7 @@ def load(
     SavedModel's graphs it is the first, or the one with exactly these `tags`. `max_file_size` counts bytes
     after inflating.
     """
+    max_file_size = integer("max_file_size", max_file_size, bounded=False)
     return graph_of(*read_message(path, max_file_size), tags)
 
 

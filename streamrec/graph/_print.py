@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from streamrec import _proto
+from streamrec._checks import boolean
 from streamrec._errors import DecodeError
 from streamrec._proto._parse import has_unknown_fields
 from streamrec.decode._tensor_proto import Array
@@ -48,6 +49,7 @@ def to_json(graph: _proto.GraphDef, *, lossy: bool = False) -> str:
 
 
 def _require_known_fields(graph: _proto.GraphDef, lossy: bool) -> None:
+    boolean("lossy", lossy)
     require_graph(graph)
     if not lossy and has_unknown_fields(graph):
         node = next((f"node {node.name!r}" for node in graph.node if has_unknown_fields(node)), "the graph")

@@ -6,6 +6,7 @@ import errno
 import itertools
 
 from streamrec import _proto
+from streamrec._checks import integer
 from streamrec._errors import CorruptError
 from streamrec._proto._parse import parse_binary, parse_text, text_class
 from streamrec.decode._whole_file import read_whole
@@ -24,6 +25,7 @@ def read_history(
     `directory` holds one `<op name>.pbtxt` for each op. If it has none, or is missing, the history is the
     single `file`, in which an op's versions follow one another. A file given as `directory` works too.
     """
+    max_file_size = integer("max_file_size", max_file_size, bounded=False)
     is_dir = directory is not None and _blocking.is_dir(directory)
     if directory is not None and is_dir:
         names = [name for name in _blocking.list_dir(directory) if name.endswith(_SUFFIX) and name[0] != "."]
@@ -44,6 +46,7 @@ def read_history(
 
 def read_ops(path: Location, *, max_file_size: int = MAX_FILE_SIZE) -> list[_proto.OpDef]:
     """The ops of an OpList file, text or binary, such as TensorFlow's `ops.pbtxt`."""
+    max_file_size = integer("max_file_size", max_file_size, bounded=False)
     data, shown = read_whole(path, max_file_size), _blocking.display(path)
     if text_class(data, [_proto.OpList]):
         ops = parse_text(data, _proto.OpList, shown).op

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import inspect
 import json
 import os
 from abc import ABC, abstractmethod
@@ -13,7 +14,7 @@ from typing import Any, Literal, TypedDict
 
 import numpy as np
 
-from streamrec._checks import integer, seconds
+from streamrec._checks import integer, refuse_unknown, seconds
 from streamrec._errors import SinkError
 from streamrec._threads import compute_pool
 from streamrec.commit._commit_log import CommitLog
@@ -70,7 +71,12 @@ class PartSink(LoggedSink):
         lock: Literal["auto", "lease"] = "auto",
         lease_timeout: float = LEASE_TIMEOUT,
         spool_dir: str | os.PathLike[str] | None = None,
+        **unknown: object,
     ) -> None:
+        known = {*inspect.signature(type(self)).parameters, *PartOptions.__annotations__} - {"options"}
+        refuse_unknown(unknown, known, type(self).__name__)
+        if not isinstance(spool_dir, str | os.PathLike | None):
+            raise TypeError(f"spool_dir must be a local folder, not {spool_dir!r}")
         if lock not in ("auto", "lease"):
             raise ValueError(f"lock must be 'auto' or 'lease', not {lock!r}")
         self._destination = open_destination(dest)
