@@ -7,12 +7,11 @@ from collections.abc import Callable, Generator
 from streamrec._errors import Error, LimitError, TruncatedError
 from streamrec.records._bundle import Break, Signal
 from streamrec.records._codecs import CODECS
-from streamrec.records._members import READ_SIZE, Piece, advance_to
+from streamrec.records._members import PIPE_HISTORY, READ_SIZE, Piece, advance_to
 from streamrec.records._window import Steps, Window
 
 CUT_HINT = "Was a download or copy cut short, or a writer never closed?"
 
-_PIPE_HISTORY = 2 << 20
 # A decoder can run past the end of a damaged member before it fails, so the search starts further back.
 _LOOK_BACK = 256 << 10
 _STEPS_A_CALL = 1024
@@ -25,7 +24,7 @@ class Inflater:
     seekable = False
 
     def __init__(self, raw: Window, codec: str, on_member: Callable[[int, int], None] | None = None) -> None:
-        raw.history_size = _PIPE_HISTORY
+        raw.history_size = PIPE_HISTORY
         self._raw = raw
         self._codec = codec
         self._on_member = on_member

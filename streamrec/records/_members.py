@@ -12,10 +12,11 @@ import re
 import struct
 import zlib
 from collections.abc import Callable, Generator
-from typing import Protocol, TypeVar, cast
+from typing import Protocol, cast
 
 from streamrec._errors import CorruptError, LimitError, TruncatedError
 from streamrec.records._bundle import Break, Signal
+from streamrec.records._one_pass import OnePassInflater
 from streamrec.records._window import Steps, Window
 
 Piece = bytes | memoryview | Signal | Break
@@ -25,13 +26,14 @@ READ_SIZE = 256 << 10
 MAX_DICTIONARY_SIZE = 1 << 27
 MAX_SNAPPY_BLOCK_SIZE = (1 << 30) + (1 << 20)
 GZIP_MAGIC = b"\x1f\x8b\x08"
+PIPE_HISTORY = 2 << 20  # The stored bytes of a pipe that can be read again.
 ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 
 _OUTPUT_STEP = 512 << 10
 _SMALL_FEED = 16 << 10
 _LARGE_FEED = 128 << 10
 _ZLIB_FEED = 4 << 10  # Inflates to 4 MiB at most.
-_MOST_TO_INFLATE_TWICE = 64 << 20
+_HAND_OVER = PIPE_HISTORY - _LARGE_FEED
 _ZERO = re.compile(b"\0")
 _NOT_ZERO = re.compile(b"[^\0]")
 
@@ -50,9 +52,6 @@ class _CutStream(TruncatedError):
     def __init__(self, delivered: int) -> None:
         super().__init__("ends early")
         self.delivered = delivered
-
-
-_D = TypeVar("_D", bound=_Decompressor)
 
 
 def _require(raw: Window, count: int) -> Steps[None]:
@@ -113,12 +112,16 @@ def _recycle_outputs() -> None:
 
 
 def _pump(
-    raw: Window, create: Callable[[], _D], failure: type[Exception]
-) -> Generator[Piece, None, tuple[_D, int]]:
+    raw: Window,
+    create: Callable[[], _Decompressor],
+    failure: type[Exception],
+    one_pass: Callable[[], _Decompressor] | None = None,
+) -> Generator[Piece, None, tuple[_Decompressor, int]]:
     """Run a decompressor to the end of its stream. Returns it, and the inflated size.
 
     A failing call discards its output, good records included. So after a failure the stream is decoded
-    again, and the input of that call is fed a byte at a time.
+    again, and the input of that call is fed a byte at a time. A pipe cannot go back that far in a long
+    stream, so there `one_pass`, which needs no second try, takes over while the start can still be reached.
     """
     _recycle_outputs()
     start = fed_at = raw.offset
@@ -128,6 +131,10 @@ def _pump(
         decompressor, produced = create(), 0
         try:
             while not decompressor.eof:
+                if one_pass and not raw.source.seekable and raw.offset - start > _HAND_OVER:
+                    create, one_pass = one_pass, None
+                    decompressor, produced = create(), 0
+                    raw.jump(start)
                 fed_at = raw.offset
                 # Small feeds lose less where there is no second try, and small members leave less to copy.
                 large = fed_at - start >= _SMALL_FEED and raw.can_return_to(start)
@@ -167,12 +174,17 @@ def _deflate_stream(raw: Window, *, in_gzip: bool) -> Generator[Piece, None, tup
     failure = cast("type[Exception]", igzip_lib.IsalError)
     start = raw.offset
     try:
-        decompressor, size = yield from _pump(raw, lambda: igzip_lib.IgzipDecompressor(flag), failure)
+        decompressor, size = yield from _pump(
+            raw,
+            lambda: igzip_lib.IgzipDecompressor(flag),
+            failure,
+            lambda: OnePassInflater(failure, in_gzip=in_gzip),
+        )
     except _CutStream as cut:
-        if cut.delivered <= _MOST_TO_INFLATE_TWICE and raw.can_return_to(start):
+        if raw.can_return_to(start):
             yield from _last_bytes(raw, start, cut.delivered)
         raise
-    return decompressor.crc, size
+    return cast("OnePassInflater", decompressor).crc, size  # Both kinds have it.
 
 
 def _last_bytes(raw: Window, start: int, delivered: int) -> Pieces:
@@ -187,19 +199,33 @@ def _last_bytes(raw: Window, start: int, delivered: int) -> Pieces:
     yield from raw.advance(end)
 
 
+def _pass_text(raw: Window, crc: int) -> Steps[int]:
+    """Consume a zero-terminated text, and extend `crc` over it."""
+    while True:
+        yield from _require(raw, 1)
+        end = _ZERO.search(raw.peek(READ_SIZE))
+        crc = zlib.crc32(raw.take(end.end() if end else READ_SIZE), crc)
+        if end:
+            return crc
+        yield Signal.AGAIN
+
+
 def gzip_member(raw: Window) -> Pieces:
     yield from _expect(raw, GZIP_MAGIC)
-    flags = (yield from _take(raw, 7))[0]
+    fixed = yield from _take(raw, 7)
+    flags, header_crc = fixed[0], zlib.crc32(fixed, zlib.crc32(GZIP_MAGIC))
     if flags & 0xE0:
         raise CorruptError("a member's header has unknown flags")
     if flags & 0x04:
-        yield from _take(raw, int.from_bytes((yield from _take(raw, 2)), "little"))
+        length = bytes((yield from _take(raw, 2)))
+        header_crc = zlib.crc32(
+            length + (yield from _take(raw, int.from_bytes(length, "little"))), header_crc
+        )
     for has_text in (flags & 0x08, flags & 0x10):
         if has_text:
-            yield from advance_to(raw, _ZERO, 1)
-            yield from _take(raw, 1)
-    if flags & 0x02:
-        yield from _take(raw, 2)
+            header_crc = yield from _pass_text(raw, header_crc)
+    if flags & 0x02 and int.from_bytes((yield from _take(raw, 2)), "little") != header_crc & 0xFFFF:
+        raise CorruptError("a member's header does not match its checksum")
     crc, size = yield from _deflate_stream(raw, in_gzip=True)
     if struct.unpack("<II", (yield from _take(raw, 8))) != (crc, size & 0xFFFFFFFF):
         raise CorruptError("a member's checksum or length is wrong")
