@@ -8,7 +8,6 @@ import itertools
 import json
 import os
 import re
-import secrets
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -24,6 +23,7 @@ from streamrec.checkpoint._stream import LoadingStream, tensor_options
 from streamrec.commit._destination import Destination, open_destination
 from streamrec.decode._tensor_proto import Array, from_stored
 from streamrec.storage import _blocking
+from streamrec.storage._replace import draft_beside, replace_files
 from streamrec.storage._urls import Location
 
 MAX_SHARD_SIZE = 5_000_000_000
@@ -204,16 +204,14 @@ def _targets(dest: str, count: int) -> tuple[Destination, list[str]]:
 @contextlib.contextmanager
 def _staged(folder: Destination, files: list[str]) -> Iterator[list[str]]:
     """Hidden names to write under. If the block ends well, they are moved to `files`."""
-    token = secrets.token_hex(4)
-    drafts = [f".export-{token}-{number}.tmp" for number in range(len(files))]
+    drafts = [draft_beside(file) for file in files]
     try:
         yield drafts
-        if len(files) > 1:
-            folder.delete(files[-1])  # An old index must not vouch for a mix of old and new shards.
-        for draft, file in zip(drafts, files, strict=True):
-            folder.move(draft, file)
-    except BaseException:
+        if _blocking.is_url(folder.path):
+            replace_files(dict(zip(drafts, files, strict=True)), folder)
+        else:
+            replace_files(dict(zip(map(folder.path_of, drafts), map(folder.path_of, files), strict=True)))
+    finally:
         with contextlib.suppress(OSError):
             for draft in drafts:
                 folder.delete(draft)
-        raise

@@ -28,7 +28,7 @@ from streamrec.cli._output import (
     writing_stdout,
 )
 from streamrec.cli._progress import reading_progress
-from streamrec.cli._staging import Targets, publish, staging_folder
+from streamrec.cli._staging import Targets, publish, staging_folder, unwinding_on_sigterm
 
 MAX_FILES = 99_999
 
@@ -101,14 +101,20 @@ def convert(
     open_writer(target)  # Opens nothing yet, but refuses a wrong codec or level before any reading.
     entries = Options(**options).make_source(sources).list_blocking()
     targets = Targets([entry.location or 0 for entry in entries], force)
+
+    def check(names: list[Path]) -> None:
+        for name in names:
+            targets.check(name)
+        if splits and not force and (others := _other_shards(names, stem, suffix)):
+            fail(f"{others} would be read with the new ones: remove them, or --force goes on", WRONG_CALL)
+
     if to == "-" or (target.exists() and not target.is_file() and not target.is_dir()):
         if splits or as_json:
             fail("output to a pipe cannot be split, or go with --json", WRONG_CALL)
         _write_pipe(sources, options, to, targets, open_writer)
         return
     if shards or not splits:
-        for name in names_for(shards or 1):
-            targets.check(name)
+        check(names_for(shards or 1))
     quotas: Iterator[int | None] = itertools.repeat(records_per_file)
     if shards:
         if not all(entry.replayable for entry in entries):
@@ -123,11 +129,10 @@ def convert(
         with reading_progress("Converting", stats), streamrec.read_records(sources, **options) as records:
             counts = _write_files(records, lambda n: open_writer(folder / str(n)), quotas, file_size, shards)
         names = names_for(len(counts))
-        for name in names:
-            targets.check(name)
+        check(names)
         publish([folder / str(number) for number in range(len(counts))], names)
-    if splits:
-        _warn_of_other_shards(names, stem, suffix)
+    if splits and (others := _other_shards(names, stem, suffix)):
+        note(f"warning: {others} left in place")
     if as_json:
         files = [{"path": str(name), "records": count} for name, count in zip(names, counts, strict=True)]
         emit_json({"records": sum(counts), "skips": stats.skips, "compression": codec, "files": files})
@@ -145,12 +150,12 @@ def _split_name(name: str) -> tuple[str, str]:
     return match[1], match[2]
 
 
-def _warn_of_other_shards(names: list[Path], stem: str, suffix: str) -> None:
-    """A glob over the output would read them too, and see records twice."""
+def _other_shards(names: list[Path], stem: str, suffix: str) -> str | None:
+    """Describe the files that a glob over the output would read too, and so see records twice."""
     digits = "[0-9]" * 5
     pattern = f"{glob.escape(stem)}-{digits}-of-{digits}{glob.escape(suffix)}"
-    if others := sorted(set(names[0].parent.glob(pattern)) - set(names)):
-        note(f"warning: {counted(len(others), 'file')} of another split, such as {others[0]}, left in place")
+    others = sorted(set(names[0].parent.glob(pattern)) - set(names))
+    return f"{counted(len(others), 'file')} of another split, such as {others[0]}," if others else None
 
 
 def _write_files(
@@ -189,15 +194,9 @@ def _write_pipe(
             fail("records are binary, and the output is a terminal: redirect it", WRONG_CALL)
         targets.check_descriptor(file.fileno())
         stack.enter_context(reading_progress("Converting", options["stats"]))
-        records = stack.enter_context(streamrec.read_records(sources, **options))
-        writer = open_writer(file)
-        try:
-            for record in records:
-                writing_stdout(writer.write, record.data)
-        except BaseException:
-            # A pipe cannot be taken back, so end it in a way that no reader takes for whole.
-            with contextlib.suppress(OSError):
-                writer.flush()
-                file.write(b"cut short by an error")
-            raise
+        stack.enter_context(unwinding_on_sigterm())
+        # After any failure, the writer ends the output in a way that no reader takes for whole.
+        writer = stack.enter_context(open_writer(file))
+        for record in stack.enter_context(streamrec.read_records(sources, **options)):
+            writing_stdout(writer.write, record.data)
         writing_stdout(writer.close)

@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from streamrec._errors import Error
+from streamrec.cli._json import json_line
 from streamrec.cli._options import size_option
-from streamrec.cli._output import WRONG_CALL, JsonFlag, emit_bytes, emit_json, emit_table, fail, note
-from streamrec.cli._staging import replace_file
+from streamrec.cli._output import WRONG_CALL, JsonFlag, emit_bytes, emit_text, fail, note, table_lines
+from streamrec.cli._staging import unwinding_on_sigterm, write_output
 
 if TYPE_CHECKING:
     from streamrec import _proto
@@ -140,8 +141,6 @@ def consts(
     as_json: JsonFlag = False,
 ) -> None:
     """List the constants with their first values. With --json, one line for each, with all its values."""
-    import io
-
     import streamrec.graph
     from streamrec.cli._render import brief
     from streamrec.graph._constants import stored_constants
@@ -152,15 +151,17 @@ def consts(
             (name, kind.name, [dim.size for dim in tensor.tensor_shape.dim], arrays.get(name))
             for name, tensor, kind in stored_constants(graph, functions=functions)
         ]
-    header, text = ("name", "dtype", "shape", "values"), io.StringIO()
-    with contextlib.nullcontext() if out == "-" else contextlib.redirect_stdout(text):
-        if as_json:
-            for row in rows:
-                emit_json(dict(zip(header, row, strict=True)), indent=None)
-        else:
-            emit_table(header, ((*row[:3], "" if row[3] is None else brief(row[3])) for row in rows))
+    header = ("name", "dtype", "shape", "values")
+    texts: Iterable[str]
+    if as_json:
+        texts = (part for row in rows for part in json_line(dict(zip(header, row, strict=True))))
+    else:
+        texts = table_lines(header, ((*row[:3], "" if row[3] is None else brief(row[3])) for row in rows))
     if out != "-":
-        replace_file(out, [text.getvalue().encode()])
+        write_output(out, _in_blocks(texts))
+    else:
+        for text in texts:
+            emit_text(text)
 
 
 @contextlib.contextmanager
@@ -202,12 +203,26 @@ def _write(graph: Any, out: str, form: OutputFormat, lossy: bool) -> None:
     else:
         parts = [to_json(graph, lossy=lossy).encode(), b"\n"]
     if out != "-":
-        replace_file(out, parts)  # Part of a graph may parse as a whole one.
+        write_output(out, parts)
     elif form is OutputFormat.pb and sys.stdout.isatty():
         fail("binary output would garble the terminal: name a file, or redirect it", WRONG_CALL)
     else:
-        for part in parts:
-            emit_bytes(part)
+        _emit_graph(parts)
+
+
+def _emit_graph(parts: Iterable[bytes]) -> None:
+    """Part of a graph may parse as a whole one, so output that fails midway ends in bytes that do not."""
+    has_begun = False
+    try:
+        with unwinding_on_sigterm():
+            for part in parts:
+                has_begun = True
+                emit_bytes(part)
+    except BaseException:
+        if has_begun:
+            with contextlib.suppress(OSError, typer.Exit):
+                emit_bytes(b"\n<cut short by an error>\n")
+        raise
 
 
 def _in_blocks(texts: Iterable[str]) -> Iterator[bytes]:

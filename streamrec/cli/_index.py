@@ -37,7 +37,7 @@ def index(
     sources: Sources,
     options: dict[str, Any],
     index_format: Annotated[
-        IndexFormat, typer.Option("--format", help="FILE.srindex, or DALI's text index FILE.idx.")
+        IndexFormat, typer.Option("--format", help="The hidden .FILE.srindex, or DALI's FILE.idx.")
     ] = IndexFormat.streamrec,
     to: Annotated[str | None, typer.Option(metavar="FILE", help="Write the index of one file here.")] = None,
     as_json: JsonFlag = False,

@@ -91,6 +91,7 @@ def _show_version(wanted: bool) -> None:
     if wanted:
         info = streamrec.kernel_info()
         emit(f"streamrec {streamrec.__version__} (kernel: {info.kernel}, cpu: {info.cpu})")
+        flush()
         raise typer.Exit
 
 
@@ -119,8 +120,17 @@ def _stand_in_for_closed_streams() -> None:
 def main() -> None:
     """Run the command line."""
     _stand_in_for_closed_streams()
+    if isinstance(getattr(sys.stdout, "buffer", None), io.RawIOBase):
+        # Under PYTHONUNBUFFERED, Python drops the rest of a write that the disk takes only in part.
+        sys.stdout = open(sys.stdout.fileno(), "w", 1, sys.stdout.encoding, closefd=False)  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     # Only for want of another handler, so that `serve` can set up its own logs.
     logging.lastResort = _Notes(logging.WARNING)
-    app(prog_name="streamrec")
+    try:
+        app(prog_name="streamrec")
+    except OSError as error:  # From --help or --version, which print before any command runs.
+        note(f"error: {describe_error(error)}")
+        with contextlib.suppress(typer.Exit, OSError):
+            flush()
+        sys.exit(BAD_DATA)

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import base64
 import contextlib
 import json
-import math
 import os
+import stat
 import sys
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Annotated, Any, NoReturn
 
 import typer
 
 from streamrec._errors import Error, LimitError, printable
+from streamrec.cli._json import json_line, jsonable
 
 BAD_DATA = 1
 WRONG_CALL = 2
@@ -55,6 +55,35 @@ def flush() -> None:
     writing_stdout(sys.stdout.flush)
 
 
+def store_stdout() -> None:
+    """If stdout is a file, wait until it is stored. A network mount may report a full disk only then."""
+    from streamrec.storage._replace import sync
+
+    if (descriptor := _stdout_file()) is not None:
+        writing_stdout(sync, descriptor)
+
+
+def end_cut_line() -> None:
+    """If stdout adds to a file that a failed run left in mid-line, end that line so the next is readable."""
+    if (descriptor := _stdout_file()) is None or not (size := os.fstat(descriptor).st_size):
+        return
+    try:
+        with open(f"/dev/fd/{descriptor}", "rb") as file:  # stdout itself is open only for writing.
+            last = os.pread(file.fileno(), 1, size - 1)
+    except OSError:
+        return
+    if last != b"\n":
+        emit_text("\n")
+
+
+def _stdout_file() -> int | None:
+    try:
+        descriptor = sys.stdout.fileno()
+    except OSError:
+        return None
+    return descriptor if stat.S_ISREG(os.fstat(descriptor).st_mode) else None
+
+
 def emit(line: str = "") -> None:
     """Print one line of results, with control codes escaped."""
     emit_text(printable(line) + "\n")
@@ -62,35 +91,21 @@ def emit(line: str = "") -> None:
 
 def emit_json(value: Any, indent: int | None = 2) -> None:
     """Print `value` as valid JSON: see `jsonable`. With `indent=None` it is one line."""
-    emit_text(json.dumps(jsonable(value), indent=indent, allow_nan=False) + "\n")
-
-
-def jsonable(value: Any) -> Any:
-    """`value` in JSON's types.
-
-    Bytes are a string if they are UTF-8, else `{"base64": ...}`. NaN and the infinities are the strings
-    "NaN", "Infinity" and "-Infinity". A complex number is `[real, imaginary]`, and an array nested lists.
-    """
-    if value is None or isinstance(value, str | int):
-        return value
-    if isinstance(value, float):
-        return value if math.isfinite(value) else json.dumps(value)
-    if isinstance(value, bytes):
-        try:
-            return value.decode()
-        except UnicodeDecodeError:
-            return {"base64": base64.b64encode(value).decode()}
-    if isinstance(value, list | tuple):
-        return [jsonable(item) for item in value]
-    if isinstance(value, Mapping):
-        return {str(key): jsonable(item) for key, item in value.items()}
-    if isinstance(value, complex):
-        return [jsonable(value.real), jsonable(value.imag)]
-    return jsonable(value.tolist()) if hasattr(value, "tolist") else str(value)
+    if indent is None:
+        for part in json_line(value):
+            emit_text(part)
+    else:
+        emit_text(json.dumps(jsonable(value), indent=indent, allow_nan=False) + "\n")
 
 
 def emit_table(header: Sequence[str] | None, rows: Iterable[Sequence[object]]) -> None:
-    """Print aligned columns, in which nothing is cut or wrapped. Integers go to the right."""
+    """Print a table: see `table_lines`."""
+    for line in table_lines(header, rows):
+        emit_text(line)
+
+
+def table_lines(header: Sequence[str] | None, rows: Iterable[Sequence[object]]) -> Iterator[str]:
+    """Aligned columns, in which nothing is cut or wrapped. Integers go to the right."""
     body = [list(row) for row in rows]
     lines = [[_cell(value) for value in row] for row in ([header] if header else []) + [*body]]
     widths = [max(map(_width, column)) for column in zip(*lines, strict=True)]
@@ -98,7 +113,7 @@ def emit_table(header: Sequence[str] | None, rows: Iterable[Sequence[object]]) -
     for line in lines:
         gaps = [" " * (width - _width(cell)) for cell, width in zip(line, widths, strict=True)]
         cells = [g + c if right else c + g for c, g, right in zip(line, gaps, numeric, strict=True)]
-        emit_text("  ".join(cells).rstrip() + "\n")
+        yield "  ".join(cells).rstrip() + "\n"
 
 
 def _cell(value: object) -> str:

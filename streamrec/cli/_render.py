@@ -109,7 +109,7 @@ def _field_rows(fields: list[Field], prefix: str) -> Iterator[Row]:
 def brief(value: Any) -> str:
     """One value, array or nested list, in about one line."""
     if isinstance(value, np.ndarray):
-        return _joined(map(brief, value.flat))
+        return _joined(map(brief, value.flat)) or "[]"
     if isinstance(value, list):
         return f"[{_joined(map(brief, value))}]"
     if isinstance(value, bytes | str):

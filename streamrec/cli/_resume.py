@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import streamrec
-from streamrec.cli._output import flush
-from streamrec.cli._staging import replace_file, unwinding_on_sigterm
+from streamrec.cli._output import end_cut_line, flush, store_stdout
+from streamrec.cli._staging import unwinding_on_sigterm, write_output
 
 if TYPE_CHECKING:
     from streamrec import BatchStream, RecordStream
@@ -39,6 +39,7 @@ class Bookmark:
     @contextlib.contextmanager
     def kept(self, stream: RecordStream | BatchStream) -> Iterator[Iterator[Any]]:
         """The items of an entered stream. One counts as printed when the next is asked for."""
+        end_cut_line()
         with unwinding_on_sigterm():
             try:
                 yield self._items(stream)
@@ -56,5 +57,6 @@ class Bookmark:
 
     def _save(self) -> None:
         if self._cursor is not None:
-            replace_file(self._path, [self._cursor.to_json().encode()])
+            store_stdout()
+            write_output(self._path, [self._cursor.to_json().encode()])
         self._saved_at = time.monotonic()

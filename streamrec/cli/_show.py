@@ -22,6 +22,7 @@ from streamrec.cli._output import WRONG_CALL, emit, emit_json, emit_table, fail,
 from streamrec.cli._progress import reading_progress
 from streamrec.cli._resume import Bookmark
 
+_SMALL_TENSOR = 1024
 _TYPE_NAMES = {
     "example": "Example",
     "sequence_example": "SequenceExample",
@@ -131,7 +132,7 @@ def _print_rows(batches: Iterator[streamrec.Batch], as_json: bool) -> None:
 
     number = 0
     for batch in batches:
-        columns = {name: column.tolist() for name, column in batch.items()}
+        columns = {name: _rows(column) for name, column in batch.items()}
         places = zip(columns.pop("_path"), columns.pop("_offset"), strict=True)
         for row, (path, offset) in enumerate(places):
             values = {name: column[row] for name, column in columns.items()}
@@ -141,6 +142,18 @@ def _print_rows(batches: Iterator[streamrec.Batch], as_json: bool) -> None:
                 rows = [(name, describe_column(batch[name]), brief(v)) for name, v in values.items()]
                 _table(number, f"{path}, offset {offset}", rows)
             number += 1
+
+
+def _rows(column: Any) -> list[Any]:
+    """Tensors stay arrays. A few stored bytes can describe one whose nested lists would fill the memory."""
+    import numpy as np
+
+    holds_tensors = isinstance(column, streamrec.Arrays) or (
+        isinstance(column, np.ndarray) and column.ndim > 1
+    )
+    if not holds_tensors:
+        return list(column.tolist())
+    return [row.tolist() if row.size and row.size * row.ndim <= _SMALL_TENSOR else row for row in column]
 
 
 def _table(number: int, title: str, rows: list[tuple[str, str, str]]) -> None:

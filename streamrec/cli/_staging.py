@@ -7,11 +7,11 @@ import os
 import shutil
 import signal
 import sys
-import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from streamrec.cli._output import WRONG_CALL, fail
+from streamrec.storage import _replace
 
 
 class Targets:
@@ -56,43 +56,32 @@ def unwinding_on_sigterm() -> Iterator[None]:
 def staging_folder(beside: Path) -> Iterator[Path]:
     """A hidden folder, which no source lists. It is removed at the end, also on SIGTERM."""
     beside.parent.mkdir(parents=True, exist_ok=True)
+    folder = Path(_replace.draft_beside(beside.resolve()))
     with unwinding_on_sigterm():
         try:
-            folder = tempfile.TemporaryDirectory(".tmp", ".streamrec-", beside.resolve().parent)
+            folder.mkdir()
         except OSError as error:
             raise OSError(error.errno, error.strerror, str(beside)) from None
-        with folder:
-            yield Path(folder.name)
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def publish(staged: list[Path], names: list[Path]) -> None:
     """Give record files, and their indexes, their names."""
-    from streamrec.records._index import SUFFIX
+    from streamrec.records._index import index_location, remove_index
 
-    for path in staged:
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
-    for path, name in zip(staged, names, strict=True):
-        index, index_name = Path(f"{path}{SUFFIX}"), Path(f"{name}{SUFFIX}")
-        if os.path.exists(index_name):  # It describes what the name held before.
-            index_name.unlink()
-        shutil.move(path, name.resolve())
-        if index.exists():
-            shutil.move(index, index_name)
+    pairs = list(zip(staged, names, strict=True))
+    _replace.replace_files({str(path): str(name.resolve()) for path, name in pairs})
+    for path, name in pairs:
+        remove_index(name)
+        if os.path.exists(index := index_location(path)):
+            _replace.replace_files({index: index_location(name)})
 
 
-def replace_file(path: str, parts: Iterable[bytes]) -> None:
-    """Replace a file in one step, keeping its permissions. Pipes and devices are just written."""
-    try:
-        if os.path.exists(path) and (path.startswith(("/dev/std", "/dev/fd/")) or not os.path.isfile(path)):
-            with open(path, "wb") as file:
-                file.writelines(parts)
-            return
-        with staging_folder(Path(path)) as folder:
-            with open(draft := folder / "draft", "wb") as file:
-                file.writelines(parts)
-            with contextlib.suppress(OSError):  # There is no such file yet, or the mount has no modes.
-                shutil.copymode(path, draft)
-            os.replace(draft, os.path.realpath(path))
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, path) from None
+def write_output(path: str, parts: Iterable[bytes]) -> None:
+    """Replace a file in one step, making its folder if need be."""
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    with unwinding_on_sigterm():
+        _replace.replace_file(path, parts)

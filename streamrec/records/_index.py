@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import logging
 import os
 import struct
@@ -18,11 +19,11 @@ from streamrec.records._codecs import CODECS, PLAIN
 from streamrec.records._header import FRAME_OVERHEAD
 from streamrec.storage import _blocking
 from streamrec.storage._blocking import RandomFile
-from streamrec.storage._urls import Location
+from streamrec.storage._urls import Location, split_query
 
-SUFFIX = ".srindex"
 MAGIC = b"\x89SRINDEX"
 
+_SUFFIX = ".srindex"
 _VERSION = 1
 _HEADER = struct.Struct("<8sQ16sQIIQQ")
 _SAMPLES = 8
@@ -127,78 +128,73 @@ def whole_crc(file: RandomFile) -> int:
     return crc
 
 
-def _may_be_edited(location: Location, index_location: Location) -> bool:
+def _may_be_edited(location: Location, sidecar: Location) -> bool:
     """Whether a local file changed after its index did. Samples can miss such an edit."""
-    if _blocking.is_url(location) or _blocking.is_url(index_location):
+    if _blocking.is_url(location) or _blocking.is_url(sidecar):
         return False
-    file, index = os.stat(location), os.stat(index_location)
+    file, index = os.stat(location), os.stat(sidecar)
     # `cp -p` and rsync put the mtime back, but nothing can put back the ctime.
     lead = max(file.st_mtime_ns - index.st_mtime_ns, file.st_ctime_ns - index.st_ctime_ns)
     # File times are coarse. A tie is usual after writing, so it is only worth one read.
     return lead > 0 or (lead == 0 and file.st_size <= _READ_SIZE)
 
 
-def check_belongs(index: Index, index_location: Location, file: RandomFile, location: Location) -> None:
+def check_belongs(index: Index, sidecar: Location, file: RandomFile, location: Location) -> None:
     """Raise CorruptError unless `file` has the content that was indexed."""
     stamp = index.stamp
     if (
         file.size != stamp.size
         or sampled_crc(file) != stamp.sampled_crc
-        or (_may_be_edited(location, index_location) and whole_crc(file) != stamp.whole_crc)
+        or (_may_be_edited(location, sidecar) and whole_crc(file) != stamp.whole_crc)
     ):
         reason = f"the index is stale, or belongs to another file than {file.path}"
-        raise CorruptError(reason, path=_blocking.display(index_location))
+        raise CorruptError(reason, path=_blocking.display(sidecar))
+
+
+def index_location(location: Location) -> str:
+    """Where a file's index is written: `.NAME.srindex`, hidden so that no pattern for shards matches it."""
+    base, query = split_query(os.fspath(location))
+    folder, slash, name = base.rpartition("/")
+    return f"{folder}{slash}.{name}{_SUFFIX}{query}"
+
+
+def _index_locations(location: Location) -> tuple[str, str]:
+    """Where a file's index is looked for. Release 0.1.0 wrote the second name."""
+    return index_location(location), _blocking.with_suffix(location, _SUFFIX)
+
+
+def remove_index(path: Location) -> None:
+    """Remove the index of a local file whose content is being replaced."""
+    for sidecar in _index_locations(path):
+        with contextlib.suppress(OSError):  # One that stays is found to be stale.
+            os.unlink(sidecar)
 
 
 def load_index(location: Location) -> Index | None:
     """The sidecar index of a record file. None if there is none; a warning too if it cannot be trusted."""
-    sidecar = _blocking.with_suffix(location, SUFFIX)
-    try:
-        if not _blocking.exists(sidecar):
-            return None
-        with _blocking.open_random(sidecar) as stored:
-            is_index = stored.read_at(0, len(MAGIC)) == MAGIC  # Anything else may be huge.
-            buffer = _kernel.allocate(stored.size if is_index else 0).data
-            index = parse_index(buffer[: stored.readinto_at(0, buffer)], stored.path)
-        with _blocking.open_random(location) as file:
-            check_belongs(index, sidecar, file, location)
-    except (FileNotFoundError, PermissionError, IsADirectoryError):
-        return None  # Buckets answer "forbidden" for what is absent, and a signed URL covers one object.
-    except Error as error:
-        logging.getLogger("streamrec").warning(
-            "%s. It is not used: `streamrec index` writes a new one", printable(str(error))
-        )
-        return None
-    return index
-
-
-def replace_file(location: Location, data: bytes) -> None:
-    """Write an index, so that readers find the old one or the new one where the storage allows it."""
-    if _blocking.is_url(location):
-        import obstore
-
-        from streamrec.storage._cloud import store_for, translated_errors
-
-        store, key = store_for(str(location))
-        with translated_errors(str(location)):
-            obstore.put(store, key, data)
-        return
-    folder, name = os.path.split(os.fspath(location))
-    temporary = os.path.join(folder, f".{name[:100]}.{os.urandom(6).hex()}.tmp")
-    try:
-        _write(temporary, data)
+    problem: Error | None = None
+    for sidecar in _index_locations(location):
         try:
-            os.replace(temporary, location)
-        except OSError:  # Bucket mounts have no rename, but show a file only once it is closed.
-            _write(location, data)
-    except OSError as error:
-        error.filename = os.fspath(location)  # The caller never heard of the temporary name.
-        raise
-    finally:
-        with contextlib.suppress(OSError):
-            os.unlink(temporary)
+            return _load_sidecar(sidecar, location)
+        except Error as error:
+            problem = problem or error
+        except (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError):
+            pass  # Buckets answer "forbidden" for what is absent, and a signed URL covers one object.
+        except OSError as error:
+            if error.errno != errno.ENAMETOOLONG:
+                raise
+    if problem:
+        logging.getLogger("streamrec").warning(
+            "%s. It is not used: `streamrec index` writes a new one", printable(str(problem))
+        )
+    return None
 
 
-def _write(path: Location, data: bytes) -> None:
-    with open(path, "wb") as file:
-        file.write(data)
+def _load_sidecar(sidecar: str, location: Location) -> Index:
+    with _blocking.open_random(sidecar) as stored:
+        is_index = stored.read_at(0, len(MAGIC)) == MAGIC  # Anything else may be huge.
+        buffer = _kernel.allocate(stored.size if is_index else 0).data
+        index = parse_index(buffer[: stored.readinto_at(0, buffer)], stored.path)
+    with _blocking.open_random(location) as file:
+        check_belongs(index, sidecar, file, location)
+    return index

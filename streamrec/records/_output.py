@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from streamrec import _kernel
 from streamrec.records._codecs import PLAIN
-from streamrec.records._header import FRAME_OVERHEAD
+from streamrec.records._header import FRAME_OVERHEAD, HEADER_SIZE
 from streamrec.records._index import Index, Stamp
 
 MEMBER_SIZE = 1 << 20
@@ -29,10 +29,15 @@ _GZIP_OVERHEAD = 18
 
 
 class FrameOutput:
-    """Frames on their way into `file`. Members end at record boundaries and are never empty."""
+    """Frames on their way into `file`. Members end at record boundaries and are never empty.
+
+    The latest byte is held back until `flush` or `finish`. So what a killed process leaves behind ends
+    inside a frame or a member, and no reader takes it for whole.
+    """
 
     def __init__(self, file: IO[bytes], codec: str, level: int | None, *, indexed: bool) -> None:
-        self._file = file
+        self.file = file
+        self._held_back = b""
         self._codec = codec
         self._level = level
         self._indexed = indexed
@@ -67,7 +72,7 @@ class FrameOutput:
         self._end_member()
         if self._codec == "zlib":
             self._put(self._compressor.flush(zlib.Z_SYNC_FLUSH))
-        self._file.flush()
+        self._release()
 
     def finish(self) -> None:
         self._end_member()
@@ -75,7 +80,13 @@ class FrameOutput:
             self._put(self._compressor.flush())
         elif self._codec != PLAIN and not self._stored_size:
             self._put(self._compress(b""))
-        self._file.flush()
+        self._release()
+
+    def cut_short(self) -> None:
+        """End with a header that has no payload, which TensorFlow too reports as a truncated record."""
+        frame = _kernel.write_frames((b"\0",), np.array([[0, 0, 1]], np.int64))
+        self._member.append(frame[:HEADER_SIZE])
+        self.finish()
 
     def index(self, sampled_crc: int) -> Index:
         offsets, members = np.array(self._offsets, np.int64), np.array(self._members, np.int64)
@@ -118,10 +129,21 @@ class FrameOutput:
         self._stored_size += len(data)
         if self._indexed:
             self._crc = _kernel.crc32c(data, self._crc)
+        if data:
+            self._write_all(self._held_back)
+            self._write_all(memoryview(data)[:-1])
+            self._held_back = bytes(data[-1:])
+
+    def _release(self) -> None:
+        self._write_all(self._held_back)
+        self._held_back = b""
+        self.file.flush()
+
+    def _write_all(self, data: bytes | memoryview) -> None:
         rest = memoryview(data)
         while rest:
-            count = self._file.write(rest)
-            if not isinstance(self._file, io.RawIOBase):  # Only unbuffered files write in part.
+            count = self.file.write(rest)
+            if not isinstance(self.file, io.RawIOBase):  # Only unbuffered files write in part.
                 return
             if not count:
                 raise BlockingIOError(errno.EAGAIN, "the file takes no more bytes without blocking")

@@ -21,9 +21,10 @@ from streamrec.records._detect import PROBE_SIZE, UNKNOWN, detect_codec, sniff
 from streamrec.records._header import FRAME_OVERHEAD, HEADER_SIZE, payload_is_intact, payload_length
 from streamrec.records._index import Index, Stamp
 from streamrec.records._reader import DEFAULT_MAX_RECORD_SIZE, FrameReader, record_too_large
-from streamrec.records._text_index import format_text_index, parse_text_index
+from streamrec.records._text_index import check_text_index, format_text_index, parse_text_index
 from streamrec.storage import _blocking
 from streamrec.storage._blocking import RandomFile
+from streamrec.storage._replace import replace_file
 from streamrec.storage._urls import Location
 
 _BUNDLE_SIZE = 1 << 20
@@ -71,13 +72,13 @@ def write_index(
 ) -> int:
     """Check every CRC of a record file, write its offset index, and return the number of records.
 
-    The index goes to `to`. By default that is `<path>.srindex`, where readers look for it, or `<path>.idx`
+    The index goes to `to`. By default that is `.NAME.srindex`, where readers look for it, or `NAME.idx`
     in the "dali" format, which only describes uncompressed files. `on_progress` gets the stored bytes read.
     """
     if format not in ("streamrec", "dali"):
         raise ValueError(f"format must be 'streamrec' or 'dali', not {format!r}")
     if to is None:
-        to = _blocking.with_suffix(path, ".idx" if format == "dali" else _index.SUFFIX)
+        to = _blocking.with_suffix(path, ".idx") if format == "dali" else _index.index_location(path)
     if os.fspath(to) == os.fspath(path) or (
         os.path.exists(to) and os.path.exists(path) and os.path.samefile(to, path)
     ):
@@ -96,7 +97,7 @@ def write_index(
             data = replace(
                 index, stamp=Stamp(file.size, _index.sampled_crc(file), _index.whole_crc(file))
             ).to_bytes()
-    _index.replace_file(to, data)
+    replace_file(to, [data])
     return len(index)
 
 
@@ -110,7 +111,7 @@ def _holds_records(location: Location) -> bool:
 class RecordFile:
     """The records of one file or URL, by number: `len(file)`, `file[i]`, `file[a:b]` and `take`.
 
-    It uses `index` (ours or DALI's), else `<path>.srindex`, else an index that it builds in memory when
+    It uses `index` (ours or DALI's), else `.NAME.srindex`, else an index that it builds in memory when
     first needed. A record of a plain file costs one read; of a compressed one, inflating its member up to
     it. Threads and forked children may share a RecordFile, and it pickles.
     """
@@ -216,13 +217,7 @@ class RecordFile:
         self._listed = parse_text_index(data, name)
         if (codec := detect_codec(file)) != PLAIN:
             raise ValueError(f"a DALI index needs an uncompressed file, and {self.path} is {codec}")
-        for offset, size in self._listed[:1].tolist() + self._listed[-1:].tolist():
-            length = payload_length(file.read_at(offset, HEADER_SIZE))
-            is_cut_tail = offset < file.size <= offset + size
-            if length != size - FRAME_OVERHEAD and not is_cut_tail:
-                raise CorruptError(
-                    f"the index is stale, or belongs to another file than {self.path}", path=name
-                )
+        check_text_index(self._listed, name, file)
 
     def _number(self, which: SupportsIndex) -> int:
         number, count = operator.index(which), len(self)

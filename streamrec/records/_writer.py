@@ -1,4 +1,9 @@
-"""RecordWriter, for blocking and async use."""
+"""RecordWriter, for blocking and async use.
+
+Output that was cut short must never look whole. So a path is written as a hidden draft, which gets its
+name at `close`, or at the first `flush` for the sake of followers. What others can already see when the
+writing fails is ended with a truncated record.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +12,7 @@ import contextlib
 import io
 import logging
 import os
+import sys
 import threading
 import warnings
 import weakref
@@ -22,6 +28,7 @@ from streamrec.records import _index
 from streamrec.records._codecs import normalize_compression
 from streamrec.records._output import LEVELS, MEMBER_SIZE, FrameOutput
 from streamrec.storage import _blocking
+from streamrec.storage._replace import Draft, is_stream, replace_file
 
 Payload = bytes | bytearray | memoryview
 
@@ -32,10 +39,13 @@ class RecordWriter:
     """Writes a TFRecord file to a local path, or to a binary file object that it leaves open.
 
     `compression` is None, "gzip", "zlib" or "zstd" (which TensorFlow cannot read). `level` is the codec's;
-    by default a fast one. `index` says whether closing writes `<path>.srindex`; by default it does for gzip
-    and zstd. Records are buffered until `flush` or `close`. After a failure every call raises, since
-    records may be missing from the file.
+    by default a fast one. `index` says whether closing writes the index `.NAME.srindex`; by default it does
+    for gzip and zstd. Records are buffered until `flush` or `close`, and a path keeps what it held until
+    then. Leaving the block by an exception discards the output, or marks it as truncated if others can
+    already see it. After a failure every call raises, since records may be missing from the file.
     """
+
+    _closed = True  # Until `__init__` has accepted its arguments.
 
     def __init__(
         self,
@@ -66,6 +76,7 @@ class RecordWriter:
         self._indexed = bool(self._path) and (self._codec in ("gzip", "zstd") if index is None else index)
         self._needs_index = bool(index)
         self._output: FrameOutput | None = None
+        self._draft: Draft | None = None
         # Callers append, and whoever holds the lock writes. So order survives cancellation and concurrency.
         self._queue: deque[Any] = deque()
         self._queued_size = 0
@@ -93,6 +104,10 @@ class RecordWriter:
         self._check_open()
         with self._writing() as output:
             output.flush()
+            if self._draft and self._path:
+                self._file = output.file = self._draft.publish_unfinished()
+                self._draft = None
+                _index.remove_index(self._path)
 
     def close(self) -> None:
         """Finish the file and write its index. Raises if storage reports that anything was lost."""
@@ -102,9 +117,11 @@ class RecordWriter:
         try:
             with self._writing() as output:
                 output.finish()
+                if self._draft and self._path:
+                    self._draft.publish(durable=False)
+                    _index.remove_index(self._path)
         finally:
-            if self._path and self._file:
-                self._file.close()
+            self._close_file()
         if self._indexed and self._path and os.path.isfile(self._path):
             self._write_index(self._path, output)
 
@@ -134,24 +151,69 @@ class RecordWriter:
         self._drain()
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            self.close()
+        else:
+            self._abandon(error)
 
     async def __aenter__(self) -> Self:
-        return await io_pool.run(self.__enter__)
+        try:
+            return await io_pool.run(self.__enter__)
+        except asyncio.CancelledError as error:  # Else it would later be closed as a whole, empty file.
+            await self.__aexit__(type(error), error, None)
+            raise
 
-    async def __aexit__(self, *exception: object) -> None:
-        await self.aclose()
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        await asyncio.shield(io_pool.run(self.__exit__, kind, error, traceback))
 
     def __del__(self) -> None:
-        # The file would look whole without its buffered records. A forked child must leave them be.
-        if getattr(self, "_pid", None) != os.getpid() or self._closed:
+        # This may run when the module's globals are gone, so a writer with nothing to do uses none.
+        if not self._closed and (self._output or self._queue):
+            self._close_forgotten(crashed=False)
+
+    def _close_forgotten(self, *, crashed: bool) -> None:
+        if self._pid != os.getpid():  # A forked child must leave the parent's records be.
+            self._closed = True
             return
-        if self._output or self._queue:
-            try:
+        try:
+            if crashed:  # The records are kept, but more may have been meant to follow.
+                self.flush()
+                self._abandon(None)
+            else:
                 self.close()
-            finally:
-                warnings.warn("a RecordWriter was never closed", ResourceWarning, stacklevel=1)
+        finally:
+            self._closed = True
+            self._close_file()
+            warnings.warn("a RecordWriter was never closed", ResourceWarning, stacklevel=1)
+
+    def _abandon(self, cause: BaseException | None) -> None:
+        """Close so that the output does not look whole. Failures here must not hide `cause`."""
+        if self._closed:
+            return
+        self._closed = True
+        with contextlib.suppress(Exception):
+            if not self._draft and not self._failure:
+                self._drain()
+        with self._lock:
+            with contextlib.suppress(Exception):
+                if self._output and not self._draft:
+                    self._output.cut_short()
+            with contextlib.suppress(OSError):
+                self._close_file()
+        # These two end a program with no message of their own.
+        if isinstance(cause, GeneratorExit) or (isinstance(cause, SystemExit) and not cause.code):
+            logging.getLogger("streamrec").warning(
+                "%s was not finished: %s left its RecordWriter's block before close()",
+                printable(self._path or "A record file"),
+                type(cause).__name__,
+            )
+
+    def _close_file(self) -> None:
+        if self._draft:
+            self._draft.discard()
+        elif self._path and self._file:
+            self._file.close()
 
     def _check_open(self) -> None:
         if self._closed:
@@ -209,7 +271,7 @@ class RecordWriter:
         try:
             with _blocking.open_random(path) as file:
                 index = output.index(_index.sampled_crc(file))
-            _index.replace_file(path + _index.SUFFIX, index.to_bytes())
+            replace_file(_index.index_location(path), [index.to_bytes()], durable=False)
         except OSError as error:
             if self._needs_index:
                 raise
@@ -219,11 +281,23 @@ class RecordWriter:
 
     def _open(self) -> FrameOutput:
         if self._path:
-            self._file = open(self._path, "wb", buffering=0)  # noqa: SIM115
-            with contextlib.suppress(OSError):  # It describes what the path held before.
-                os.unlink(self._path + _index.SUFFIX)
+            self._draft = _draft_for(self._path)
+            self._file = self._draft.file if self._draft else open(self._path, "wb", buffering=0)  # noqa: SIM115
+            if not self._draft:
+                _index.remove_index(self._path)
         assert self._file is not None
         return FrameOutput(self._file, self._codec, self._level, indexed=self._indexed)
+
+
+def _draft_for(path: str) -> Draft | None:
+    """None if the path has to be written in place."""
+    # An empty file has nothing to lose, and whoever made it may hold it open, as `tempfile` does.
+    if is_stream(path) or (os.path.isfile(path) and not os.path.getsize(path)):
+        return None
+    try:
+        return Draft(path, buffering=0)  # A forked child would write a buffer a second time.
+    except PermissionError:  # The folder may be closed to us while the file is not.
+        return None
 
 
 def _as_bytes(data: Any) -> bytes:
@@ -237,8 +311,10 @@ def _as_bytes(data: Any) -> bytes:
 
 
 def _close_at_exit(reference: weakref.ref[RecordWriter]) -> None:
-    if writer := reference():  # Now, while modules can still be imported.
-        writer.__del__()
+    """Close a forgotten writer while modules can still be imported."""
+    if (writer := reference()) and not writer._closed and (writer._output or writer._queue):
+        # Python sets `last_value` when an exception ends the program, and `ps1` in an interactive session.
+        writer._close_forgotten(crashed=hasattr(sys, "last_value") and not hasattr(sys, "ps1"))
 
 
 def _write_payloads(output: FrameOutput, payloads: list[bytes]) -> None:

@@ -48,7 +48,7 @@ def test_index_goes_on_past_a_bad_file(source):
     report = strict_json(run("index", source, "--json", status=1).stdout)
     assert [file.get("records") for file in report["files"]] == [None, 4, 0, 6]
     assert [name for name in names(source) if "index" in name] == [
-        f"part-{n}.tfrecord.srindex" for n in range(3)
+        f".part-{n}.tfrecord.srindex" for n in range(3)
     ]
     run("index", source / "part-0.tfrecord", "--format", "dali")
     assert (source / "part-0.tfrecord.idx").read_text().startswith(f"0 {len(frame(numbered(0)))}\n")
@@ -58,7 +58,7 @@ def test_index_goes_on_past_a_bad_file(source):
 def test_convert_joins_and_recompresses(source, out, caplog):
     whole = frames(map(numbered, range(10)))
     run("convert", source, "--to", out / "all.gz")
-    assert names(out) == ["all.gz", "all.gz.srindex"]
+    assert names(out) == [".all.gz.srindex", "all.gz"]
     assert gzip.decompress((out / "all.gz").read_bytes()) == whole
     assert sr.RecordFile(out / "all.gz")[9] == numbered(9)
     assert not caplog.records  # The index still belongs to the file under its final name.
@@ -202,9 +202,12 @@ def test_a_dali_index_goes_on_past_a_compressed_file(source):
     run("index", source, "--compression", "nonsense", status=2)
 
 
-def test_convert_warns_of_the_shards_of_an_earlier_split(source, out):
+def test_convert_refuses_to_add_to_the_shards_of_an_earlier_split(source, out):
     assert not run("convert", source, "--to", out / "a[1]@3.gz").stderr
-    assert "3 files of another split" in run("convert", source, "--to", out / "a[1]@2.gz").stderr
+    before, again = names(out), ("convert", source, "--to", out / "a[1]@2.gz")
+    assert "3 files of another split" in run(*again, status=2).stderr
+    assert names(out) == before
+    assert "3 files of another split" in run(*again, "--force").stderr
     assert not run("convert", source, "--to", out / "b@2.gz").stderr
 
 

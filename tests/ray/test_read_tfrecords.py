@@ -50,7 +50,7 @@ def test_compressed_files_split_only_with_an_index(tmp_path):
         writer.write_many(sr.encode_examples({"id": range(400), "pad": [bytes(20_000)] * 400}))
     tasks = TFRecordDatasource(path, {"id": sr.Fixed("int64")}, split_bytes=1).get_read_tasks(3)
     assert (len(tasks), [number for task in tasks for number in ids(task)]) == (3, list(range(400)))
-    (tmp_path / "f.gz.srindex").unlink()
+    (tmp_path / ".f.gz.srindex").unlink()
     assert len(TFRecordDatasource(path, split_bytes=1).get_read_tasks(3)) == 1
 
 

@@ -59,8 +59,8 @@ def test_a_swapped_index_changes_no_count_and_no_skip(tmp_path):
     longer = [first + b"." * 16 + second for first, second in zip(PAYLOADS[::2], PAYLOADS[1::2], strict=True)]
     (tmp_path / "a").write_bytes(frames(PAYLOADS))
     (tmp_path / "b").write_bytes(frames(longer))
-    sr.write_index(tmp_path / "a", tmp_path / "b.srindex")
-    sr.write_index(tmp_path / "b", tmp_path / "a.srindex")
+    sr.write_index(tmp_path / "a", tmp_path / ".b.srindex")
+    sr.write_index(tmp_path / "b", tmp_path / ".a.srindex")
     assert [sr.count_records(tmp_path / name) for name in "ab"] == [1000, 500]
     assert payloads(tmp_path / "b", skip=490) == longer[490:]
 
@@ -70,7 +70,7 @@ def test_indexing_and_random_access_in_a_bucket(s3, s3_url, caplog, codec):  # n
     url = f"{s3_url}/data"
     s3.put(url, COMPRESS[codec](frames(PAYLOADS)))
     assert sr.write_index(url) == 1000
-    with sr.RecordFile(url, index=f"{url}.srindex") as file:
+    with sr.RecordFile(url, index="/.".join(url.rsplit("/", 1)) + ".srindex") as file:
         assert (len(file), file[777]) == (1000, PAYLOADS[777])
     s3.put(url, COMPRESS[codec](frames(PAYLOADS[:5])))
     with sr.RecordFile(url) as file:

@@ -119,9 +119,9 @@ def test_a_reader_checks_the_header_at_each_seek(path, caplog, codec, salvage):
 
 def test_a_copy_keeps_its_index(path, tmp_path):
     sr.write_index(path)
-    shutil.copy(f"{path}.srindex", tmp_path / "copy.srindex")
+    shutil.copy(path.with_name(".file.srindex"), tmp_path / ".copy.srindex")
     shutil.copy(path, tmp_path / "copy")
-    os.utime(tmp_path / "copy.srindex", (0, 0))
+    os.utime(tmp_path / ".copy.srindex", (0, 0))
     assert len(load_index(tmp_path / "copy")) == 60
 
 
@@ -134,14 +134,14 @@ def test_a_stale_or_swapped_index_is_not_used(path, caplog, payloads):
         assert list(file) == payloads
     assert "stale" in caplog.text
     with pytest.raises(sr.CorruptError, match="stale"):
-        sr.RecordFile(path, index=f"{path}.srindex")
+        sr.RecordFile(path, index=path.with_name(".file.srindex"))
 
 
 def test_an_edit_between_the_samples_is_noticed(path):
     head, tail = [bytes(50_000)], [bytes(1_000_000)]
     path.write_bytes(frames([*head, b"a", b"b", *tail]))
     sr.write_index(path)
-    os.utime(f"{path}.srindex", (0, 0))
+    os.utime(path.with_name(".file.srindex"), (0, 0))
     path.write_bytes(frames([*head, bytes(18), *tail]))
     assert load_index(path) is None
 

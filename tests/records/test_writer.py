@@ -39,7 +39,7 @@ def test_other_libraries_inflate_what_we_write(tmp_path, codec, payloads):
     data = write(tmp_path / "file", payloads, codec).read_bytes()
     assert INFLATE[codec](data) == frames(payloads)
     assert read_all(data).ending is Signal.END
-    assert (tmp_path / "file.srindex").exists() == (codec in ("gzip", "zstd"))
+    assert (tmp_path / ".file.srindex").exists() == (codec in ("gzip", "zstd"))
 
 
 @pytest.mark.parametrize("codec", ["gzip", "zstd"])
@@ -48,9 +48,9 @@ def test_members_end_at_records_and_the_index_equals_a_built_one(tmp_path, codec
     index = load_index(path)
     assert len(index.members) == 3 and set(index.members[:, 1]) <= set(index.offsets)
     sr.write_index(path, tmp_path / "built")
-    assert (tmp_path / "built").read_bytes() == (tmp_path / "file.srindex").read_bytes()
+    assert (tmp_path / "built").read_bytes() == (tmp_path / ".file.srindex").read_bytes()
     write(path, [b"new"])
-    assert not (tmp_path / "file.srindex").exists()
+    assert not (tmp_path / ".file.srindex").exists()
 
 
 def test_single_records_and_columns_keep_their_order():
@@ -123,10 +123,10 @@ def test_a_failed_close_is_raised_and_leaves_no_index(tmp_path, monkeypatch):
                 super().close()
                 raise OSError(errno.EIO, "upload failed")
 
-    monkeypatch.setattr("streamrec.records._writer.open", lambda *a, **_: Unclosable(*a), raising=False)
+    monkeypatch.setattr("streamrec.storage._replace.open", lambda *a: Unclosable(*a[:2]), raising=False)
     with pytest.raises(OSError, match="upload failed"):
         write(tmp_path / "file", [b"x"], "gzip")
-    assert not (tmp_path / "file.srindex").exists()
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_an_index_that_cannot_be_written_fails_the_close_only_if_it_was_asked_for(tmp_path, caplog):
