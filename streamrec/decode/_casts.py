@@ -25,7 +25,7 @@ def out_of_range(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[np.bool_
         return np.zeros(values.shape, bool)
     import ml_dtypes
 
-    limits = ml_dtypes.finfo(dtype)
+    limits = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
     largest = float(limits.max)
     if float(limits.min) <= float(values.min(initial=1)) and float(values.max(initial=1)) <= largest:
         return np.zeros(values.shape, bool)

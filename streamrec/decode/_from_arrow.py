@@ -45,11 +45,11 @@ def from_arrow(value: Any) -> Column:
     """The column of anything that gives an Arrow array, or a stream of them."""
     if not isinstance(value, pa.Array | pa.ChunkedArray):
         value = pa.chunked_array(value) if hasattr(value, "__arrow_c_stream__") else pa.array(value)
-    if isinstance(value, pa.Array):
-        return _column(value)
-    if not value.num_chunks or isinstance(value.type, pa.FixedSizeListType):  # Their nulls decide the kind.
-        return _column(value.combine_chunks())
-    column: Column = concat_columns([_column(chunk) for chunk in value.chunks])
+    chunks = [value] if isinstance(value, pa.Array) else value.chunks
+    # One null inside a fixed-size list decides the kind of the whole column.
+    if not chunks or (len(chunks) > 1 and isinstance(value.type, pa.FixedSizeListType)):
+        chunks = [value.combine_chunks()]
+    column: Column = concat_columns([_column(chunk) for chunk in chunks])
     return column
 
 
@@ -63,6 +63,8 @@ def _column(array: Any) -> Any:
         return _column(pc.run_end_decode(array))
     valid = array.is_valid().to_numpy(zero_copy_only=False)
     if isinstance(kind, pa.DictionaryType):
+        if not len(array.dictionary):
+            return _column(pa.nulls(len(array), kind.value_type))
         return coded(_column(array.dictionary), array.indices.fill_null(0).to_numpy(), valid)
     return with_nulls(_values(array, valid), valid)
 

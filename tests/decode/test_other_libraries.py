@@ -22,7 +22,7 @@ TOKENS = [[2**62 + 1, 2], None, []]
 CASES = {
     "ids": (IDS, pa.int64(), "nullable int64", [ints(IDS[0]), None, ints(IDS[2])]),
     "no null": ([1, 2], pa.uint8(), "uint8", [ints(1), ints(2)]),
-    "only nulls": ([None, None], pa.float64(), "nullable float64", [None, None]),
+    "only nulls": ([None, None], pa.int16(), "nullable int16", [None, None]),
     "flags": ([True, None, False], pa.bool_(), "nullable bool", [ints(1), None, ints(0)]),
     "floats": ([0.5, None], pa.float32(), "nullable float32", [floats(0.5), None]),
     "texts": (TEXTS, pa.string(), "nullable string", [strings("é".encode()), None, strings(b"")]),
@@ -102,6 +102,7 @@ def test_arrow_data_in_any_holder(case, holder):
         (pl.Series(TEXTS, dtype=pl.Enum(["", "é"])), "texts"),
         (pl.Series(TEXTS, dtype=pl.Object), "texts"),
         (pa.array(TEXTS).dictionary_encode(), "texts"),
+        (pa.nulls(2, pa.int16()).dictionary_encode(), "only nulls"),
         (pa.array(TEXTS, pa.string_view()), "texts"),
         (pa.array(TOKENS, pa.list_view(pa.int64())), "tokens"),
         (pa.RunEndEncodedArray.from_arrays([1, 2, 3], IDS), "ids"),
