@@ -6,7 +6,7 @@ import errno
 import gzip
 import io
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
 from streamrec import _proto
@@ -14,6 +14,7 @@ from streamrec._checks import integer
 from streamrec._errors import CorruptError, DecodeError, TruncatedError
 from streamrec._proto._parse import has_unknown_fields, parse_binary, parse_text, text_class
 from streamrec.decode._whole_file import other_format, read_whole, too_large
+from streamrec.graph._expansion import check_binary, check_text
 from streamrec.storage import _blocking
 from streamrec.storage._urls import Location
 
@@ -44,6 +45,7 @@ def read_message(source: Location | bytes, max_file_size: int) -> tuple[Any, str
 
 
 def parse_message(data: bytes, path: str, max_file_size: int) -> Any:
+    stored_size = len(data)
     if data.startswith(b"\x1f\x8b"):  # No message starts like this: the first byte is not a tag.
         data = _inflate(data, path, max_file_size)
     if len(data) > max_file_size:
@@ -54,6 +56,7 @@ def parse_message(data: bytes, path: str, max_file_size: int) -> Any:
         raise CorruptError("a graph is read from binary or from protobuf's text format, not JSON", path=path)
     classes = [_proto.GraphDef, _proto.MetaGraphDef, _proto.SavedModel]
     if message_class := text_class(data, classes):
+        check_text(data, stored_size, path)
         if not (message := parse_text(data, message_class, path)).ListFields():
             raise TruncatedError("the input is empty, so it holds no graph", path=path)
         return message
@@ -61,11 +64,13 @@ def parse_message(data: bytes, path: str, max_file_size: int) -> Any:
     # that make sense; for a graph without any, it is the one that explains every byte.
     parsed = []
     for message_class in classes:
+        check_binary(data, message_class, stored_size, path)
         if (message := parse_binary(data, message_class, path)) is not None:
-            nodes = _nodes(message)
-            if nodes and all(node.op and node.op.isprintable() for node in nodes):
+            if any(True for _ in _nodes(message)) and all(
+                node.op and node.op.isprintable() for node in _nodes(message)
+            ):
                 return message
-            if all((node.name + node.op).isprintable() for node in nodes):
+            if all((node.name + node.op).isprintable() for node in _nodes(message)):
                 parsed.append(message)
     for message in parsed:
         if not has_unknown_fields(message):
@@ -114,13 +119,13 @@ def _meta_graphs(message: Any) -> list[Any]:
     return [message] if isinstance(message, _proto.MetaGraphDef) else []
 
 
-def _nodes(message: Any) -> list[Any]:
+def _nodes(message: Any) -> Iterator[Any]:
     """The nodes of every graph and function in the message."""
     graphs = [meta.graph_def for meta in _meta_graphs(message)]
     graphs += [message] if isinstance(message, _proto.GraphDef) else []
     scopes = [graph.node for graph in graphs]
     scopes += [function.node_def for graph in graphs for function in graph.library.function]
-    return [node for nodes in scopes for node in nodes]
+    return (node for nodes in scopes for node in nodes)
 
 
 def _saved_model_in(directory: Location) -> str:
