@@ -5,18 +5,22 @@
 To export tensors as they are, `streamrec ckpt export` is enough. This is for when values must change too.
 """
 
-import re
 import sys
 
 import numpy as np
 from safetensors.numpy import save_file
 
-from streamrec.checkpoint import read_tensors
+from streamrec.checkpoint import CheckpointReader, read_tensors
 
-TRAINING_STATE = re.compile(
-    r"(?i)optimizer|/adam(_[1mv])?$|beta\d_power|global_step|save_counter|^_CHECKPOINTABLE"
-)
-LEAF_NAMES = {"kernel": "weight", "gamma": "weight", "beta": "bias", "embeddings": "weight"}
+COUNTERS = ("global_step", "save_counter")
+LEAF_NAMES = {
+    "kernel": "weight",
+    "gamma": "weight",
+    "beta": "bias",
+    "embeddings": "weight",
+    "moving_mean": "running_mean",
+    "moving_variance": "running_var",
+}
 
 
 def convert(name: str, array: np.ndarray) -> tuple[str, np.ndarray]:
@@ -28,10 +32,16 @@ def convert(name: str, array: np.ndarray) -> tuple[str, np.ndarray]:
 
 
 def main(checkpoint: str, out: str) -> None:
+    # Keys can mislead: a compiled Keras 3 model has its weights under `optimizer/_trainable_variables`.
+    names = {
+        tensor.name: tensor.variable_name
+        for tensor in CheckpointReader(checkpoint).tensors()
+        if not (tensor.is_optimizer_state or tensor.variable_name in COUNTERS or tensor.dtype == object)
+    }
     weights = {}
-    with read_tensors(checkpoint, exclude=TRAINING_STATE) as tensors:
-        for name, array in tensors:
-            new_name, values = convert(name, array)
+    with read_tensors(checkpoint, list(names)) as tensors:
+        for key, array in tensors:
+            new_name, values = convert(names[key], array)
             if new_name in weights:
                 sys.exit(f"two tensors would be named {new_name!r}")
             weights[new_name] = values

@@ -26,7 +26,9 @@ def wanted_rows(piece: Piece, rows: range | None) -> range:
 
 
 def needed_pieces(tensor: StoredTensor, rows: range | None, check_all: bool) -> list[Piece]:
-    return [piece for piece in tensor.pieces if check_all or rows is None or wanted_rows(piece, rows)]
+    if rows is None or (check_all and not rows):
+        return tensor.pieces
+    return [piece for piece in tensor.pieces if wanted_rows(piece, rows)]
 
 
 def place_in(result: Array, piece: Piece, rows: range | None) -> Array:

@@ -7,6 +7,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 
+import google_crc32c
 import numpy as np
 
 from streamrec import _kernel, _proto
@@ -25,7 +26,7 @@ from streamrec.checkpoint._catalog import (
     stored_type,
 )
 from streamrec.checkpoint._files import Shards, read_exactly
-from streamrec.checkpoint._numbers import NumberLoader, check_crc
+from streamrec.checkpoint._numbers import Chunks, NumberLoader, check_crc
 from streamrec.checkpoint._slices import Box, box_of, box_shape, check_cover, show_box, slice_key, whole
 from streamrec.checkpoint._strings import ByteOrder, pass_over, read_strings
 from streamrec.decode._tensor_proto import Array, read_shape
@@ -48,6 +49,7 @@ class Bundle(Catalog):
         self._shard_count = described.num_shards
         self._shards = Shards(functools.partial(_data_file, prefix, described.num_shards))
         self._slice_problems: dict[str, str] = {}
+        self._verified: dict[Piece, Chunks] = {}
         entries = dict(items)
         slice_keys = set()
         # Slice keys start with a zero byte, so going backwards meets each tensor before its slices.
@@ -96,7 +98,7 @@ class Bundle(Catalog):
             return load_by_piece(
                 tensor, rows, check_all, functools.partial(self._read_strings, tensor.name, check_all)
             )
-        return NumberLoader(self._shards, tensor, rows).plan(
+        return NumberLoader(self._shards, tensor, rows, self._verified).plan(
             check_all=check_all, big_endian=self._order == "big"
         )
 
@@ -170,7 +172,7 @@ class Bundle(Catalog):
                     length, start = len(data), position
                 if (position := start + length + 4) > len(data):
                     raise CorruptError("an element runs past the end of its data")
-                crc = _kernel.crc32c(length.to_bytes(8, self._order), crc)
+                crc = google_crc32c.extend(crc, length.to_bytes(8, self._order))
                 crc = _kernel.crc32c(memoryview(data)[start:position], crc)
             check_crc(crc, piece.crc)
 

@@ -41,6 +41,11 @@ class TensorInfo:
     """The size of its data. None for strings in a V1 checkpoint, where only reading tells."""
     slices: int
     """The number of parts that it is stored in: more than one if it is partitioned."""
+    variable_name: str = ""
+    """The name that the variable had in its program, such as "dense/kernel". It is unique in the checkpoint:
+    variables that share a name get their paths. Without a readable object graph it is `name`."""
+    is_optimizer_state: bool = False
+    """Whether it is an optimizer's slot, counter or setting. The weights that an optimizer lists are not."""
 
     @property
     def size(self) -> int:
@@ -121,7 +126,8 @@ class Catalog(ABC):
     def load(self, tensor: StoredTensor, rows: range | None = None, *, check_all: bool = False) -> Load:
         """Check what the index says against the files, and only then allocate. It blocks.
 
-        With `rows`, only those are loaded, and `check_all` has the rest read for its checksums.
+        With `rows`, only those are loaded, and `check_all` has the rest of their pieces read for the
+        checksums. With no rows at all, it checks every piece.
         """
 
     @abstractmethod
@@ -139,10 +145,17 @@ class Catalog(ABC):
         """Read and check the tensor, and keep as little of it as can be."""
         return self.load(tensor, range(0) if tensor.shape else None, check_all=True)
 
-    def info(self, tensor: StoredTensor) -> TensorInfo:
+    def info(self, tensor: StoredTensor, variable_name: str, is_optimizer_state: bool) -> TensorInfo:
         kind = tensor.kind
         return TensorInfo(
-            tensor.name, kind.dtype, kind.name, tensor.shape, self.data_size(tensor), len(tensor.pieces)
+            tensor.name,
+            kind.dtype,
+            kind.name,
+            tensor.shape,
+            self.data_size(tensor),
+            len(tensor.pieces),
+            variable_name,
+            is_optimizer_state,
         )
 
     def find(self, name: str) -> StoredTensor:

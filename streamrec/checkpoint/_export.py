@@ -13,13 +13,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from streamrec._checks import integer, plain_function
+from streamrec._checks import boolean, integer, plain_function
 from streamrec._errors import DecodeError
 from streamrec._options import Options, takes_options
 from streamrec._stats import Stats
 from streamrec.checkpoint._catalog import Catalog, Patterns, StoredTensor
 from streamrec.checkpoint._locate import open_checkpoint
 from streamrec.checkpoint._stream import LoadingStream, tensor_options
+from streamrec.checkpoint._variables import read_variables
 from streamrec.commit._destination import Destination, open_destination
 from streamrec.decode._tensor_proto import Array, from_stored
 from streamrec.storage import _blocking
@@ -61,6 +62,8 @@ def export_safetensors(
     *,
     include: Patterns = None,
     exclude: Patterns = None,
+    variable_names: bool = False,
+    optimizer_state: bool = True,
     rename: Callable[[str], str] | None = None,
     max_shard_size: int = MAX_SHARD_SIZE,
     memory_limit: int = 256 << 20,
@@ -76,19 +79,27 @@ def export_safetensors(
     Args:
         include: Only tensors that match one of these, as in `read_tensors`.
         exclude: Leave out tensors that match one of these.
-        rename: A function from a tensor's name in the checkpoint to its name in the files.
+        variable_names: Name each tensor as `TensorInfo.variable_name` does. Patterns still match `name`.
+        optimizer_state: False leaves out the optimizers' own variables, and keeps every weight.
+        rename: A function from a tensor's name, or its variable's name, to its name in the files.
     """
     checked = tensor_options(memory_limit, workers, io_timeout, stats)
     max_shard_size = integer("max_shard_size", max_shard_size, 1)
     if rename is not None:
         plain_function("rename", rename)
+    variable_names = boolean("variable_names", variable_names)
+    optimizer_state = boolean("optimizer_state", optimizer_state)
     catalog = open_checkpoint(path)
     chosen = catalog.select(include, exclude)
+    variables = read_variables(catalog) if variable_names or not optimizer_state else {}
+    if not optimizer_state:
+        chosen = [each for each in chosen if not variables[each.name].is_optimizer_state]
     if catalog.tensors and not chosen:
         raise ValueError("the patterns leave no tensor to export")
     tensors = [tensor for tensor in chosen if _code(tensor)]
     skipped = {each.name: f"safetensors has no {each.kind.name} type" for each in chosen if not _code(each)}
-    names = _new_names(tensors, rename)
+    known_as = {each.name: variables[each.name].name if variable_names else each.name for each in tensors}
+    names = _new_names(known_as, rename)
     shards = _split(tensors, max_shard_size)
     folder, files = _targets(os.fsdecode(dest), len(shards))
     nbytes = sum(tensor.array_size for tensor in tensors)
@@ -138,18 +149,18 @@ def _code(tensor: StoredTensor) -> str | None:
     return f"{_KIND_CODES[dtype.kind]}{8 * dtype.itemsize}" if is_plain else None
 
 
-def _new_names(tensors: list[StoredTensor], rename: Callable[[str], str] | None) -> dict[str, str]:
+def _new_names(known_as: dict[str, str], rename: Callable[[str], str] | None) -> dict[str, str]:
     owners = {"__metadata__": "the file's metadata"}
     names = {}
-    for tensor in tensors:
-        name = names[tensor.name] = rename(tensor.name) if rename else tensor.name
+    for key, known in known_as.items():
+        name = names[key] = rename(known) if rename else known
         if not isinstance(name, str) or not name:
-            raise ValueError(f"tensor {tensor.name!r} would be renamed to {name!r}")
+            raise ValueError(f"tensor {key!r} would be renamed to {name!r}")
         if name in owners:
-            raise ValueError(f"tensor {tensor.name!r} and {owners[name]} would both be named {name!r}")
+            raise ValueError(f"tensor {key!r} and {owners[name]} would both be named {name!r}")
         if name.encode(errors="replace").decode() != name:
-            raise DecodeError(f"tensor {tensor.name!r}: its name is not UTF-8; rename or exclude it")
-        owners[name] = f"tensor {tensor.name!r}"
+            raise DecodeError(f"tensor {key!r}: its name is not UTF-8; rename or exclude it")
+        owners[name] = f"tensor {key!r}"
     return names
 
 

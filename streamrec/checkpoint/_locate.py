@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import errno
-import logging
+import filecmp
 import os
 import re
 
 from streamrec import _proto
-from streamrec._errors import CorruptError, printable
+from streamrec._errors import CorruptError, Error
 from streamrec._proto._parse import first_field, parse_text
 from streamrec.checkpoint._bundle import Bundle
 from streamrec.checkpoint._catalog import Catalog
@@ -20,7 +20,6 @@ from streamrec.storage._urls import Location, is_http, split_query
 
 MAX_STATE_SIZE = 16 << 20
 
-_logger = logging.getLogger("streamrec")
 
 _COMPANION = re.compile(r"\.(index|meta|data-[\d?]{5,}-of-[\d?]{5,})$")
 _BARE_DATA = re.compile(r"\.data$")  # How people shorten the name of a data file.
@@ -156,19 +155,21 @@ def _named_by_state(location: str) -> list[str]:
     beside = _blocking.join(folder, re.split(r"[/\\]", named)[-1])
     stays = not _blocking.is_url(named) and not (_blocking.is_url(folder) and named.startswith(("/", "..")))
     if stays and (found := _of_prefix(_blocking.join(folder, named))):
-        if not _blocking.is_url(folder) and _is_copied(found[0], folder):
-            notice = f"{path} leads to {found[0]}, not to the copy beside it; to read the copy, name {beside}"
-            _logger.warning("%s", printable(notice))
-        return found
+        if _blocking.is_url(folder) or not (copy := _copy_in(folder, found[0])):
+            return found
+        if not filecmp.cmp(found[0], copy, shallow=False):  # A table holds the checksums of all the values.
+            reason = f"it names {named}, and a different checkpoint of that name is beside it"
+            raise Error(f"{reason}: give the prefix of the one to read, such as {beside}", path=path)
     if found := _of_prefix(beside):
         return found
     reason = f"it names the checkpoint {_blocking.display(named)!r}, which is not there{_nearby(folder)}"
     raise _not_found(reason, location)
 
 
-def _is_copied(table: str, folder: str) -> bool:
+def _copy_in(folder: str, table: str) -> str | None:
     copy = os.path.join(folder, os.path.basename(table))
-    return os.path.isfile(copy) and os.path.isfile(table) and not os.path.samefile(table, copy)
+    is_copy = os.path.isfile(copy) and os.path.isfile(table) and not os.path.samefile(table, copy)
+    return copy if is_copy else None
 
 
 def _is_state_file(location: str) -> bool:

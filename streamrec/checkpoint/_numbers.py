@@ -10,7 +10,7 @@ import numpy as np
 from streamrec import _kernel
 from streamrec._errors import CorruptError
 from streamrec.checkpoint import _crc
-from streamrec.checkpoint._assemble import place_in, result_shape, wanted_rows
+from streamrec.checkpoint._assemble import needed_pieces, place_in, result_shape, wanted_rows
 from streamrec.checkpoint._catalog import Load, Piece, StoredTensor, naming
 from streamrec.checkpoint._files import Shards, read_into
 from streamrec.checkpoint._slices import box_shape
@@ -20,11 +20,20 @@ from streamrec.storage import _blocking
 CHUNK_SIZE = 8 << 20  # The share of one thread, and of one request to an object store.
 _CACHE_STEP = 512 << 10  # Read so much at a time that the CRC still finds it in the core's cache.
 
+Chunks = dict[int, tuple[int, int]]  # By its start in a piece, a chunk's size and CRC.
+
 
 class NumberLoader:
-    """One tensor's chunks, and the CRC of each once it is read."""
+    """One tensor's chunks, and the CRC of each once it is read.
 
-    def __init__(self, shards: Shards, tensor: StoredTensor, rows: range | None) -> None:
+    One CRC covers a whole piece, so checking some of its rows takes reading all of it. The CRCs of its
+    chunks are then kept in `verified`, and later rows cost only the chunks that hold them.
+    """
+
+    def __init__(
+        self, shards: Shards, tensor: StoredTensor, rows: range | None, verified: dict[Piece, Chunks]
+    ) -> None:
+        self._verified = verified
         self._shards = shards
         self._tensor = tensor
         self._rows = rows
@@ -32,10 +41,12 @@ class NumberLoader:
         item = np.dtype((np.void, tensor.kind.dtype.itemsize))
         self._data = _kernel.allocate(item.itemsize * int(np.prod(self._shape, dtype=np.int64)))
         self._items = self._data.view(item).reshape(self._shape)
-        self._sums: dict[Piece, dict[int, tuple[int, int]]] = {}  # Start of a chunk: its size and CRC.
+        self._sums: dict[Piece, Chunks] = {}
+        self._read_in_part: set[Piece] = set()
 
     def plan(self, *, check_all: bool, big_endian: bool) -> Load:
-        steps = [step for piece in self._tensor.pieces for step in self._steps(piece, check_all)]
+        pieces = needed_pieces(self._tensor, self._rows, check_all)
+        steps = [step for piece in pieces for step in self._steps(piece, check_all)]
         return Load(steps, functools.partial(self._finish, big_endian))
 
     def _steps(self, piece: Piece, check_all: bool) -> Iterator[Callable[[], None]]:
@@ -45,13 +56,15 @@ class NumberLoader:
         wanted = wanted_rows(piece, self._rows)
         begin, end = wanted.start * row_size, wanted.stop * row_size
         target = place_in(self._items, piece, self._rows)
-        if check_all or end - begin == piece.size:  # Else there is nothing to hold against its one CRC.
+        if end - begin == piece.size:
             self._sums[piece] = {}
-            for low, high in (0, begin), (end, piece.size):
-                for start in range(low, high, CHUNK_SIZE):
-                    yield functools.partial(
-                        self._read_aside, piece, start, min(CHUNK_SIZE, high - start), None
-                    )
+        elif check_all:
+            self._sums[piece] = {}
+            self._read_in_part.add(piece)
+            low, high = (begin, end) if wanted and piece in self._verified else (0, piece.size)
+            for start in range(low - low % CHUNK_SIZE, high, CHUNK_SIZE):
+                yield functools.partial(self._read_around, piece, start, begin, target)
+            return
         if target.flags.c_contiguous:
             flat = target.reshape(-1).view(np.uint8)
             for start in range(0, end - begin, CHUNK_SIZE):
@@ -73,19 +86,33 @@ class NumberLoader:
         if piece in self._sums:
             self._sums[piece][start] = len(into), crc
 
-    def _read_aside(self, piece: Piece, start: int, size: int, scatter_to: Array | None) -> None:
+    def _read_aside(self, piece: Piece, start: int, size: int, scatter_to: Array) -> None:
         scratch = _kernel.allocate(size)
         self._read(piece, start, scratch)
-        if scatter_to is not None:
-            scatter_to[...] = scratch.view(scatter_to.dtype).reshape(scatter_to.shape)
+        scatter_to[...] = scratch.view(scatter_to.dtype).reshape(scatter_to.shape)
+
+    def _read_around(self, piece: Piece, start: int, begin: int, target: Array) -> None:
+        """Read a whole chunk, and keep what it has of `target`, which starts at byte `begin` of the piece."""
+        scratch = _kernel.allocate(min(CHUNK_SIZE, piece.size - start))
+        self._read(piece, start, scratch)
+        items = scratch[max(0, begin - start) : max(0, begin + target.nbytes - start)].view(target.dtype)
+        first = max(0, start - begin) // target.itemsize
+        flat = target.reshape(-1) if target.flags.c_contiguous else target.flat
+        flat[first : first + len(items)] = items
 
     def _finish(self, big_endian: bool) -> Array:
         for piece, chunks in self._sums.items():
+            if piece in self._read_in_part and (known := self._verified.get(piece)):
+                if chunks.items() <= known.items():
+                    continue
+                chunks = known | chunks
             crc = 0
             for _, (size, chunk_crc) in sorted(chunks.items()):
                 crc = _crc.combine(crc, chunk_crc, size)
             with naming(self._tensor.name, self._shards.path(piece.shard), piece.offset):
                 check_crc(crc, piece.crc)
+            if piece in self._read_in_part:
+                self._verified[piece] = chunks
         return from_stored(self._data, self._tensor.kind, big_endian=big_endian).reshape(self._shape)
 
 

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from streamrec._errors import Error
+from streamrec._checks import boolean
+from streamrec._errors import Error, printable
 from streamrec.checkpoint._catalog import Patterns, StoredTensor, TensorInfo
 from streamrec.checkpoint._locate import open_checkpoint
+from streamrec.checkpoint._variables import Variable, read_variables
 from streamrec.decode._tensor_proto import Array
 from streamrec.storage._urls import Location
 
@@ -24,6 +27,7 @@ class CheckpointReader:
 
     def __init__(self, path: Location) -> None:
         self._catalog = open_checkpoint(path)
+        self._variables: dict[str, Variable] | None = None
 
     @property
     def path(self) -> str:
@@ -47,18 +51,20 @@ class CheckpointReader:
         return array if array.ndim else array[()]
 
     def get_rows(
-        self, name: str | bytes, start: int | None, stop: int | None, *, verify: bool = False
+        self, name: str | bytes, start: int | None, stop: int | None, *, verify: bool = True
     ) -> Array:
         """`get_tensor(name)[start:stop]`, without loading the rest.
 
-        A checksum covers a whole tensor or slice, so part of one comes unverified. With `verify=True` the
-        rest is read too, in small steps, for its checksum.
+        A checksum covers a whole tensor or slice, so the rest of it is read too, in small steps. For numbers
+        that happens once in a reader's life. `verify=False` reads only the rows, and leaves them unchecked.
         """
         tensor = self._find(name)
         if not tensor.shape:
             raise ValueError(f"tensor {tensor.name!r} is a scalar, so it has no rows")
         rows = range(tensor.shape[0])[start:stop]
-        return self._catalog.load(tensor, rows or range(0), check_all=verify).run()
+        return self._catalog.load(
+            tensor, rows or range(0), check_all=boolean("verify", verify) and bool(rows)
+        ).run()
 
     def get_variable_to_shape_map(self) -> dict[str, list[int]]:
         return {name: list(tensor.shape) for name, tensor in self._catalog.tensors.items()}
@@ -76,9 +82,14 @@ class CheckpointReader:
         return "".join(lines).encode(errors="surrogateescape")
 
     def tensors(self, include: Patterns = None, *, exclude: Patterns = None) -> list[TensorInfo]:
-        """Describe the tensors, sorted by name. The patterns are those of `read_tensors`."""
+        """Describe the tensors, sorted by name. The patterns are those of `read_tensors`.
+
+        The variables' names come from the object graph, which is read once. If it cannot be, a warning says
+        so, and the tensors are described from the index alone.
+        """
         chosen = sorted(self._catalog.select(include, exclude), key=lambda tensor: tensor.name)
-        return [self._catalog.info(tensor) for tensor in chosen]
+        variables = self._known_variables()
+        return [self._catalog.info(each, *variables.get(each.name, Variable(each.name))) for each in chosen]
 
     def verify(
         self, include: Patterns = None, *, exclude: Patterns = None
@@ -94,6 +105,17 @@ class CheckpointReader:
 
     def __repr__(self) -> str:
         return f"<CheckpointReader {self.path!r}: V{self.version}, {len(self._catalog.tensors)} tensors>"
+
+    def _known_variables(self) -> dict[str, Variable]:
+        if self._variables is None:
+            try:
+                self._variables = read_variables(self._catalog)
+            except (Error, OSError) as error:
+                logging.getLogger("streamrec").warning(
+                    "the variables' names are not known: %s", printable(str(error))
+                )
+                return {}
+        return self._variables
 
     def _find(self, name: str | bytes) -> StoredTensor:
         return self._catalog.find(_as_text(name))

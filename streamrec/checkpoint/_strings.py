@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterator
 from typing import Literal
 
+import google_crc32c
 import numpy as np
 
 from streamrec import _kernel
@@ -52,7 +53,7 @@ def read_strings(file: RandomFile, piece: Piece, wanted: range, order: ByteOrder
         raise CorruptError(f"the lengths of its strings do not add up to its size of {piece.size} bytes")
     stored = read_exactly(file, position, 4)
     check_crc(crc, int.from_bytes(stored, order))
-    crc, position = _kernel.crc32c(stored, crc), position + 4
+    crc, position = google_crc32c.extend(crc, stored), position + 4
 
     if check_all:
         crc = pass_over(file, position, position + before, crc)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -60,7 +60,7 @@ def ls(
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """List names, dtypes, shapes and sizes, and the total of parameters. Reads only the index."""
+    """List names, dtypes, shapes and sizes, the variables' own names, and the total of parameters."""
     from streamrec.checkpoint import CheckpointReader
 
     uncounted = _compiled(count_exclude) if count_exclude else None
@@ -69,13 +69,32 @@ def ls(
     in_total = [each for each in tensors if not (uncounted and uncounted.search(each.name))]
     parameters, size = sum(each.size for each in in_total), sum(each.nbytes or 0 for each in in_total)
     if as_json:
-        listed = [{**_described(each), "bytes": each.nbytes, "slices": each.slices} for each in tensors]
+        listed = [
+            _described(each)
+            | {
+                "bytes": each.nbytes,
+                "slices": each.slices,
+                "variable": each.variable_name,
+                "optimizer_state": each.is_optimizer_state,
+            }
+            for each in tensors
+        ]
         totals = {"parameters": parameters, "bytes": size}
         emit_json({"path": reader.path, "version": reader.version, "tensors": listed, **totals})
         return
-    rows = [(each.name, each.type_name, list(each.shape), each.nbytes, each.slices) for each in tensors]
-    width = 5 if any(each.slices != 1 for each in tensors) else 4
-    emit_table(("name", "dtype", "shape", "bytes", "slices")[:width], (row[:width] for row in rows))
+    columns: dict[str, Sequence[object]] = {
+        "name": [each.name for each in tensors],
+        "dtype": [each.type_name for each in tensors],
+        "shape": [list(each.shape) for each in tensors],
+        "bytes": [each.nbytes for each in tensors],
+    }
+    if any(each.slices != 1 for each in tensors):
+        columns["slices"] = [each.slices for each in tensors]
+    if any(each.variable_name != each.name for each in tensors):
+        columns["variable"] = [
+            each.variable_name + (" (optimizer state)" if each.is_optimizer_state else "") for each in tensors
+        ]
+    emit_table(list(columns), zip(*columns.values(), strict=True))
     emit(f"{counted(len(in_total), 'tensor')}, {counted(parameters, 'parameter')}, {human_size(size)}")
 
 
@@ -88,7 +107,10 @@ def show(
     ] = None,
     exclude: Exclude = None,
     regex: Regex = False,
-    rows: Annotated[str | None, typer.Option(metavar="START:STOP", help="Read only these rows.")] = None,
+    rows: Annotated[str | None, typer.Option(metavar="START:STOP", help="Show only these rows.")] = None,
+    check: Annotated[
+        bool, typer.Option("--verify/--no-verify", help="With --rows, read the rest too, for its checksum.")
+    ] = True,
     full: Annotated[bool, typer.Option("--full", help="Print every value of a large tensor.")] = False,
     printoptions: Annotated[
         list[str] | None,
@@ -108,7 +130,7 @@ def show(
         is_opaque = (
             tensor.dtype == object and tensor.type_name != "string" and tensor.name not in (names or ())
         )
-        values = None if is_opaque else _values(reader, tensor, span)
+        values = None if is_opaque else _values(reader, tensor, span, check)
         if as_json:
             emit_json({**_described(tensor), "values": values}, indent=None)
             continue
@@ -163,6 +185,12 @@ def export(
     include: Include = None,
     exclude: Exclude = None,
     regex: Regex = False,
+    variable_names: Annotated[
+        bool, typer.Option("--variable-names", help="Use the variables' own names, as `ls` shows them.")
+    ] = False,
+    optimizer_state: Annotated[
+        bool, typer.Option(help="Keep the optimizers' own variables, or leave them out. Weights always stay.")
+    ] = True,
     rename: Annotated[
         list[str] | None,
         typer.Option(metavar="REGEX=TEXT", help="Replace in names, as re.sub does. May be repeated."),
@@ -186,6 +214,8 @@ def export(
         report = export_safetensors(
             path,
             to,
+            variable_names=variable_names,
+            optimizer_state=optimizer_state,
             rename=_renamer(rename or []),
             max_shard_size=max_shard_size,
             memory_limit=memory_limit,
@@ -206,8 +236,12 @@ def _described(tensor: TensorInfo) -> dict[str, Any]:
     return {"name": tensor.name, "dtype": tensor.type_name, "shape": tensor.shape}
 
 
-def _values(reader: CheckpointReader, tensor: TensorInfo, span: tuple[int | None, int | None] | None) -> Any:
-    return reader.get_rows(tensor.name, *span) if span and tensor.shape else reader.get_tensor(tensor.name)
+def _values(
+    reader: CheckpointReader, tensor: TensorInfo, span: tuple[int | None, int | None] | None, check: bool
+) -> Any:
+    if span and tensor.shape:
+        return reader.get_rows(tensor.name, *span, verify=check)
+    return reader.get_tensor(tensor.name)
 
 
 def _patterns(include: list[str] | None, exclude: list[str] | None, regex: bool) -> dict[str, Any]:

@@ -46,14 +46,14 @@ def test_v1_values_in_another_wire_form_or_broken(tmp_path, tiny_parts):
         written(run * 3)
 
 
-def test_damage_outside_the_rows_of_strings_is_found_with_verify(tmp_path, tiny_parts):
+def test_damage_outside_the_rows_of_strings_is_found(tmp_path, tiny_parts):
     prefix = write_bundle(tmp_path / "m", {"s": np.array([b"first", b"second", b"third"], object)})
     data = data_file(prefix).read_bytes()
     for word in b"first", b"third":
         data_file(prefix).write_bytes(flip(data, data.index(word)))
-        assert CheckpointReader(prefix).get_rows("s", 1, 2).tolist() == [b"second"]
+        assert CheckpointReader(prefix).get_rows("s", 1, 2, verify=False).tolist() == [b"second"]
         with pytest.raises(sr.CorruptError, match="checksum"):
-            CheckpointReader(prefix).get_rows("s", 1, 2, verify=True)
+            CheckpointReader(prefix).get_rows("s", 1, 2)
 
 
 def peak_of(call):

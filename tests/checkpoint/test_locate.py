@@ -125,16 +125,16 @@ def test_a_wrong_prefix_or_kind_of_file_is_explained(tmp_path):
         mark_of(tmp_path / "m.ckpt-7")
 
 
-def test_a_copied_directory_says_that_its_original_is_read(tmp_path, caplog):
+def test_a_copied_directory_never_gives_the_values_of_its_original(tmp_path):
     prefix = write_bundle(tmp_path / "run" / "m", marked(1))
     (tmp_path / "run" / "checkpoint").write_text(f'model_checkpoint_path: "{prefix}"')
     (tmp_path / "link").symlink_to("run")
     assert mark_of(tmp_path / "run") == mark_of(tmp_path / "link") == 1
-    assert not caplog.text
     shutil.copytree(tmp_path / "run", tmp_path / "backup")
+    assert CheckpointReader(tmp_path / "backup").path == f"{tmp_path}/backup/m.index"
     write_bundle(tmp_path / "backup" / "m", marked(2))
-    assert mark_of(tmp_path / "backup") == 1
-    assert f"to read the copy, name {tmp_path}/backup/m" in caplog.text
+    with pytest.raises(sr.Error, match=f"a different checkpoint .* such as {tmp_path}/backup/m"):
+        mark_of(tmp_path / "backup")
 
 
 def test_a_relative_path_outlives_a_change_of_directory(tmp_path, monkeypatch):

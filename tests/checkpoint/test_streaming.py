@@ -140,9 +140,9 @@ async def test_memory_is_the_limit_plus_the_tensor_in_hand(large, monkeypatch, l
 
 def test_rows_are_read_alone_unless_verified(large, reads):
     reader, array = CheckpointReader(large[0]), large[1]["t1"]
-    assert_same(reader.get_rows("t1", 3, 5), array[3:5])
+    assert_same(reader.get_rows("t1", 3, 5, verify=False), array[3:5])
     assert sum(reads) == 2 * MIB
-    assert_same(reader.get_rows("t1", 3, 5, verify=True), array[3:5])
+    assert_same(reader.get_rows("t1", 3, 5), array[3:5])
     assert sum(reads) == 11 * MIB
 
 
@@ -166,7 +166,7 @@ def test_any_rows_of_any_partition_in_any_chunks(tmp_path, monkeypatch):
     data_file(prefix).write_bytes(flip(data_file(prefix).read_bytes(), 100))
     assert_same(reader.get_rows("whole", 0, 1), array[:1])
     with pytest.raises(sr.CorruptError):
-        reader.get_rows("whole", 0, 1, verify=True)
+        CheckpointReader(prefix).get_rows("whole", 0, 1)
 
 
 @pytest.mark.anyio

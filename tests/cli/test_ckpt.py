@@ -48,6 +48,8 @@ def test_ls_needs_only_the_index(prefix):
         "shape": [3, 2],
         "bytes": 24,
         "slices": 2,
+        "variable": "dense/kernel",
+        "optimizer_state": False,
     }
 
 

@@ -19,7 +19,7 @@ def test_weights_get_pytorchs_names_and_layouts(tmp_path):
         "head/dense/kernel/.ATTRIBUTES/VARIABLE_VALUE": dense,
         "norm/beta": dense[0],
         "global_step": np.array(9),
-        "_CHECKPOINTABLE_OBJECT_GRAPH": np.array(b"graph", object),
+        "vocabulary": np.array(b"words", object),
     }
     write_bundle(tmp_path / "model.ckpt-9", tensors)
     done = subprocess.run(
