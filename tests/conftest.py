@@ -15,7 +15,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 # The tests that use one of these fixtures go to the same xdist worker, so that it is set up only once.
-COSTLY_FIXTURES = ("cluster", "s3", "tf", "ranks", "corpus_graphs", "large")
+COSTLY_FIXTURES = ("cluster", "s3", "corpus_graphs", "tf", "ranks", "accelerated", "large")
 
 
 def pytest_addoption(parser):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import functools
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -46,10 +47,11 @@ class TFRecordDatasource(Datasource):  # type: ignore[misc]
         super().__init__()
         if type(split_bytes) is not int or split_bytes < 1:
             raise ValueError(f"split_bytes must be a positive integer, not {split_bytes!r}")
-        self._split_bytes = split_bytes
         self._decoder = make_decoder(features)
         options = checked_options(options, _REFUSED)
         self._entries = list_files(source, options)
+        # Only a task that reads a whole file can leave out all that follows the damage.
+        self._split_bytes = sys.maxsize if options.get("on_error") == "skip_file" else split_bytes
         self._estimate = estimate(self._entries, self._decoder, options.get("compression", "auto"))
         rows = _BLOCK_BYTES // (self._estimate.record_bytes or 1)
         # A transform may turn a small record into a large image, which the estimate has not seen.

@@ -42,21 +42,28 @@ class Sample(Mapping[str, Any]):
 def _collate_samples(samples: Sequence[Sample], *, collate_fn_map: Any = None) -> dict[str, Any]:
     batch, rows = samples[0]._batch, [sample._row for sample in samples]
     if any(sample._batch is not batch for sample in samples):
-        parts = [sample._batch.take([sample._row]) for sample in samples]
-        names = dict.fromkeys(name for part in parts for name in part)
-        return for_loader(to_tensors({name: _joined(parts, name) for name in names}))
+        return for_loader(to_tensors(join_batches([sample._batch.take([sample._row]) for sample in samples])))
     return for_loader(to_tensors(batch if rows == list(range(batch.num_rows)) else batch.take(rows)))
 
 
-def _joined(rows: list[Batch], name: str) -> Any:
-    """Without specs, a record has no column for a feature that it lacks. That is an empty row."""
-    found = [row[name] for row in rows if name in row]
-    if len(found) == len(rows):
+def join_batches(parts: list[Batch], seed: int | None = None) -> Batch:
+    """One batch of the rows of all `parts`."""
+    names = dict.fromkeys(name for part in parts for name in part)
+    columns = {name: _joined(parts, name) for name in names}
+    return Batch(columns, sum(part.num_rows for part in parts), seed=seed)
+
+
+def _joined(parts: list[Batch], name: str) -> Any:
+    """Without specs, records have no column for a feature that they lack. Those are empty rows."""
+    found = [part[name] for part in parts if name in part]
+    if len(found) == len(parts):
         return concat_columns(found)
     if not isinstance(found[0], Ragged):
-        raise ValueError(f"cannot collate the samples: only some have the column {name!r}")
-    empty = Ragged(take_rows(found[0].values, slice(0)), [0, 0])
-    return concat_columns([row.get(name, empty) for row in rows])
+        raise ValueError(f"cannot join the rows into a batch: only some have the column {name!r}")
+    nothing = take_rows(found[0].values, slice(0))
+    return concat_columns(
+        [part[name] if name in part else Ragged(nothing, [0] * (part.num_rows + 1)) for part in parts]
+    )
 
 
 def _collate_batches(batches: Sequence[TensorBatch], *, collate_fn_map: Any = None) -> dict[str, Any]:

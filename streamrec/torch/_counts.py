@@ -22,7 +22,7 @@ class Counts:
     wraps: int = 0
     """Times that a shard ran out before `steps_per_epoch`, and began again."""
     repeated_rows: int = 0
-    """The rows among `rows` that were read after a wrap."""
+    """The rows among `rows` that were read after a wrap, or repeated to fill a step of Accelerate."""
     stopped: int = 0
     """Shards that had records left when `steps_per_epoch` was reached."""
 

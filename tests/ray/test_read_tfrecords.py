@@ -70,6 +70,21 @@ def test_a_task_refuses_a_file_that_has_changed(tmp_path):
         ids(task)
 
 
+def test_a_file_that_arrives_later_disturbs_no_task(tmp_path):
+    write_numbered(tmp_path, 300, 100)
+    source = TFRecordDatasource(tmp_path, FEATURES, split_bytes=1)
+    (tmp_path / "a.tfrecord").write_bytes(frames(map(numbered, range(500, 700))))
+    assert [number for task in source.get_read_tasks(5) for number in ids(task)] == list(range(400))
+
+
+@pytest.mark.parametrize("tasks", [1, 4])
+def test_skip_file_leaves_out_the_same_records_with_any_number_of_tasks(tmp_path, tasks):
+    (path,) = write_numbered(tmp_path, 400)
+    path.write_bytes(flip(path.read_bytes(), len(frames(map(numbered, range(5)))) + 14))
+    source = TFRecordDatasource(path, FEATURES, split_bytes=1, on_error="skip_file")
+    assert [number for task in source.get_read_tasks(tasks) for number in ids(task)] == list(range(5))
+
+
 def test_options_that_would_apply_to_each_task_are_refused(tmp_path):
     with pytest.raises(TypeError, match=r"limit\(\)"):
         read_tfrecords(tmp_path, limit=3)

@@ -129,11 +129,18 @@ def test_set_epoch_reaches_persistent_workers(source):
 
 
 @pytest.mark.parametrize(
-    ("workers", "options"), [(0, {}), (0, {"steps_per_epoch": 12}), (2, {"transform": add_noise})]
+    ("workers", "options"),
+    [
+        (0, {}),
+        (0, {"steps_per_epoch": 12}),
+        (2, {"transform": add_noise}),
+        (0, {"skip": 3, "limit": 22, "steps_per_epoch": 12, "transform": add_noise}),
+        (0, {"skip": 1, "shuffle": False, "steps_per_epoch": 9, "rank": 1, "world_size": 4}),
+    ],
 )
 def test_resuming_at_every_step_matches_the_unbroken_run(source, workers, options):
     def loader():
-        dataset = Dataset(source, FEATURES, **SHUFFLED, **options)
+        dataset = Dataset(source, FEATURES, **SHUFFLED | options)
         return stateful.StatefulDataLoader(dataset, batch_size=None, num_workers=workers)
 
     unbroken = loader()
@@ -186,6 +193,7 @@ def test_resuming_rereads_nothing_before_the_position(tmp_path):
     assert (flat(resumed), decoded) == (list(range(92, 100)), [8])
     assert len(flat(resumed)) == 100
     first.unlink()
+    resumed = Dataset(tmp_path, FEATURES, batch_size=46)
     resumed.load_state_dict(state)
     with pytest.raises(sr.CursorError, match="another read"):
         flat(resumed)
@@ -199,6 +207,7 @@ def test_a_state_that_cannot_resume_is_refused(source):
         ({"seed": 4}, 0, "seed"),
         ({"epoch": 1}, 0, r"set_epoch\(0\)"),
         ({"rank": 1, "world_size": 2}, 0, "shard 0 of 1, but this is shard 1 of 2"),
+        ({"limit": 20}, 0, "skip and limit"),
         ({}, 1, "StatefulDataLoader"),
     ]:
         other = Dataset(source, FEATURES, **SHUFFLED | changes)
@@ -206,10 +215,22 @@ def test_a_state_that_cannot_resume_is_refused(source):
         with pytest.raises(sr.CursorError, match=message):
             list(DataLoader(other, batch_size=None, num_workers=workers))
     with pytest.raises(sr.CursorError, match="upgrade"):
-        dataset.load_state_dict({**state, "version": 2})
+        dataset.load_state_dict({**state, "version": 3})
     list(DataLoader(dataset, batch_size=None, num_workers=1))
     with pytest.raises(RuntimeError, match="workers hold the position"):
         dataset.state_dict()
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_file_that_arrives_later_disturbs_no_worker(source, workers):
+    def add_a_file(worker):
+        if worker == 1:
+            (source / "a.tfrecord").write_bytes(frames([example(id=[99], name=[bytes(500)])]))
+
+    dataset = Dataset(source, FEATURES, batch_size=4)
+    add_a_file(workers + 1)
+    loader = DataLoader(dataset, batch_size=None, num_workers=workers, worker_init_fn=add_a_file)
+    assert sorted(flat(loader)) == sorted(flat(loader)) == list(range(33))
 
 
 def test_steps_per_epoch_with_too_little_to_go_round(tmp_path):

@@ -1,13 +1,8 @@
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 
 from tests.support.datasets import write_numbered
 from tests.support.frames import flip
+from tests.torch.launch import run_ranks
 
 pytest.importorskip("torch", reason="needs the torch extra")
 # Two ranks and four spawned workers each import PyTorch.
@@ -21,15 +16,11 @@ def ranks(tmp_path_factory):
     write_numbered(folder / "single", 101)
     first, *_ = write_numbered(folder / "damaged", 8, 8, 8, 8)
     first.write_bytes(flip(first.read_bytes(), 14))
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    settings = {"stdout": subprocess.PIPE, "env": environment, "cwd": Path(__file__).parents[2]}
-    command = [sys.executable, "-m", "tests.torch.gloo_rank"]
-    processes = [subprocess.Popen([*command, str(rank), folder], **settings) for rank in range(2)]
-    try:
-        return [json.loads(process.communicate()[0].splitlines()[-1]) for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
+    for rank, sizes in enumerate([(5, 5), (5, 5, 1)]):
+        (folder / f"seen-by-{rank}").mkdir()
+        for name in "early", "late":
+            write_numbered(folder / f"seen-by-{rank}" / name, *sizes)
+    return run_ranks("gloo_rank", folder)
 
 
 def seen(report):
@@ -41,6 +32,13 @@ def test_each_record_is_seen_once_an_epoch(ranks, case, total):
     first, second = (seen(rank[case]) for rank in ranks)
     assert sorted(first + second) == list(range(total))
     assert min(len(first), len(second)) > total // 3
+
+
+@pytest.mark.parametrize("case", ["fork", "spawn", "in the group"])
+def test_a_rank_that_listed_other_files_finds_out(ranks, case):
+    assert ranks[0][case] is None
+    assert "this rank listed 3 files" in ranks[1][case]
+    assert "another listed 2 files" in ranks[1][case]
 
 
 def test_short_shards_wrap(ranks):
