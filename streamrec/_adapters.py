@@ -8,9 +8,10 @@ from typing import Any
 
 from streamrec._checks import refuse_unknown
 from streamrec._options import Options, names_in
-from streamrec.discovery._source import Source
 from streamrec.storage._blocking import is_url
 from streamrec.storage._entry import Entry
+
+_FILTERS = ("include", "exclude", "allow_missing_shards")
 
 
 def checked_options(options: dict[str, Any], refused: Mapping[str, str]) -> dict[str, Any]:
@@ -29,13 +30,13 @@ def reopenable(source: Any) -> Any:
     if not isinstance(source, str | bytes | os.PathLike) or source == "-":
         found = "stdin" if isinstance(source, str) else f"a {type(source).__name__}"
         raise TypeError(f"the source must be a path, glob, directory or URL, or a list of them; not {found}")
-    Source(source)
+    Options().make_source(source)
     return source
 
 
 def list_files(source: Any, options: dict[str, Any]) -> list[Entry]:
     """List now, with locations that hold in any working directory. Takes the filters out of `options`."""
-    filters = {name: options.pop(name, None) for name in ("include", "exclude")}
+    filters = {name: options.pop(name) for name in _FILTERS if name in options}
     files = Options.among(options | filters).make_source(reopenable(source))
     entries = []
     for entry in files.list_blocking():

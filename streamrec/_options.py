@@ -313,10 +313,12 @@ def takes_options(function: _F) -> _F:
     Its docstring gains the help of each option that it does not describe itself, and a misspelt keyword gets
     a suggestion, which Python gives by itself only from 3.13 on.
     """
-    names = list(inspect.signature(function).parameters)
+    names = inspect.signature(function).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in names.values())
 
     def call(*args: Any, **keywords: Any) -> Any:
-        _checks.refuse_unknown(keywords, names, function.__name__)
+        if not takes_any:
+            _checks.refuse_unknown(keywords, names, function.__name__)
         return function(*args, **keywords)
 
     async def call_async(*args: Any, **keywords: Any) -> Any:

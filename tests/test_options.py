@@ -59,6 +59,17 @@ def test_checkpoint_functions_have_the_defaults_of_the_table(function):
     assert {name: defaults[name] for name in shared} == shared
 
 
+def test_the_ray_function_shows_the_options_that_it_takes():
+    pytest.importorskip("ray.data")
+    from streamrec.ray._datasource import _REFUSED, read_tfrecords
+
+    defaults = {name: each.default for name, each in inspect.signature(read_tfrecords).parameters.items()}
+    unused = {*_REFUSED, "poll_interval", "tail_timeout", "max_latency"}
+    expected = {name: TABLE[name].default for name in names_in("read", "batch") if name not in unused}
+    expected |= {"batch_size": None, "workers": 1}
+    assert {name: default for name, default in defaults.items() if name in TABLE} == expected
+
+
 def test_the_manual_names_every_option():
     manual = "".join(page.read_text() for page in Path(__file__).parent.parent.glob("docs/*.md"))
     assert [name for name in TABLE if f"`{name}" not in manual] == []
@@ -164,6 +175,9 @@ GRAPH = b'node { name: "a" op: "NoOp" }'
         (sr.graph.to_json, [sr.graph.load(GRAPH)], {"lossy": "false"}),
         (sr.ops.read_ops, ["ops"], {"max_file_size": "1MB"}),
         (sr.ops.read_history, ["ops"], {"max_file_size": "1MB"}),
+        (sr.RecordFile, ["a"], {"verify": None, "max_record_size": True}),
+        (sr.RecordWriter, ["a", "gzip"], {"index": "no", "level": True}),
+        (sr.write_index, ["a"], {"max_record_size": None, "on_progress": True}),
         (sr.tensor_to_array, [b""], {"max_tensor_size": None}),
         (sr.sinks.Safetensors, ["out"], {"part_size": 1.5, "spool_dir": 3, "lease_timeout": "9"}),
         (sr.checkpoint.export_safetensors, ["a", "b"], {"max_shard_size": 1.5, "rename": {}, "workers": "2"}),

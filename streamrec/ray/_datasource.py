@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import pyarrow as pa
@@ -14,7 +14,9 @@ from ray.data import Datasource, ReadTask
 from ray.data.block import BlockMetadata
 
 import streamrec
+from streamrec import Batch, Skip
 from streamrec._adapters import checked_options, list_files
+from streamrec._options import TABLE, OnError, takes_options
 from streamrec.decode._choose import DecoderLike, make_decoder
 from streamrec.discovery._source import Source
 from streamrec.ray._plan import Piece, estimate, plan
@@ -83,6 +85,7 @@ class TFRecordDatasource(Datasource):  # type: ignore[misc]
         ]
 
 
+@takes_options
 def read_tfrecords(
     source: Any,
     features: DecoderLike = None,
@@ -90,13 +93,41 @@ def read_tfrecords(
     override_num_blocks: int | None = None,
     concurrency: int | None = None,
     ray_remote_args: dict[str, Any] | None = None,
+    compression: str | None = "auto",
+    include: str | Iterable[str] | None = None,
+    exclude: str | Iterable[str] | None = None,
+    allow_missing_shards: bool = False,
+    verify: bool = True,
+    on_error: OnError = "raise",
+    max_errors: int | None = None,
+    on_skip: Callable[[Skip], object] | None = None,
+    max_record_size: int = 1 << 30,
+    max_bytes: int | None = None,
+    workers: int | None = 1,
+    memory_limit: int = 256 << 20,
+    buffer_size: int | None = None,
+    max_open_files: int = 16,
+    io_timeout: float | None = 60.0,
+    io_retries: int | None = 8,
+    batch_size: int | None = None,
+    transform: Callable[[Batch], Mapping[str, Any]] | None = None,
+    provenance: bool = False,
+    seed: int = 0,
     **options: Any,
 ) -> ray.data.Dataset:
     """A Ray Dataset of Arrow blocks, with every CRC checked and no TensorFlow.
 
-    `source` is listed now, and every node must be able to open its files. `features` and `options` are those
-    of `read_batches`. The other arguments are those of `ray.data.read_datasource`.
+    `source` is listed now, and every node must be able to open its files. `features` and the options for
+    reading are those of `read_batches`, and `options` may also hold the `split_bytes` of
+    `TFRecordDatasource`. The other arguments are those of `ray.data.read_datasource`.
+
+    Args:
+        batch_size: The records in one block. By default it is estimated from the size of the first ones.
+        workers: The threads of one read task.
     """
+    options |= {name: value for name, value in locals().items() if name in TABLE}
+    if batch_size is None:
+        del options["batch_size"]
     if override_num_blocks is not None:
         options.setdefault("split_bytes", 1)
     return ray.data.read_datasource(

@@ -13,6 +13,7 @@ from typing import Any, Literal, Self, SupportsIndex, overload
 import numpy as np
 from numpy.typing import NDArray
 
+from streamrec._checks import boolean, integer, plain_function
 from streamrec._errors import CorruptError, DataLossError, Error, TruncatedError
 from streamrec.records import _index
 from streamrec.records._bundle import Bundle, Position, Signal
@@ -75,6 +76,9 @@ def write_index(
     The index goes to `to`. By default that is `.NAME.srindex`, where readers look for it, or `NAME.idx`
     in the "dali" format, which only describes uncompressed files. `on_progress` gets the stored bytes read.
     """
+    max_record_size = integer("max_record_size", max_record_size)
+    if on_progress is not None:
+        plain_function("on_progress", on_progress)
     if format not in ("streamrec", "dali"):
         raise ValueError(f"format must be 'streamrec' or 'dali', not {format!r}")
     if to is None:
@@ -130,8 +134,8 @@ class RecordFile:
         self.path = _blocking.display(path)
         self._location = path if _blocking.is_url(path) else os.path.abspath(path)
         self._compression = normalize_compression(compression)
-        self._verify = verify
-        self._max_record_size = operator.index(max_record_size)
+        self._verify = boolean("verify", verify)
+        self._max_record_size = integer("max_record_size", max_record_size)
         self._index: Index | None = None
         self._listed: NDArray[np.int64] | None = None  # The (offset, size) rows of a text index.
         self._closed = False

@@ -22,6 +22,7 @@ from typing import IO, Any, Self
 
 import numpy as np
 
+from streamrec._checks import boolean, integer
 from streamrec._errors import printable
 from streamrec._threads import io_pool
 from streamrec.records import _index
@@ -55,6 +56,8 @@ class RecordWriter:
         level: int | None = None,
         index: bool | None = None,
     ) -> None:
+        level = None if level is None else integer("level", level, -1 << 31)
+        index = None if index is None else boolean("index", index)
         self._codec = normalize_compression(compression)
         if self._codec not in LEVELS:
             raise ValueError(f"cannot write compression {compression!r}: choose from {', '.join(LEVELS)}")
