@@ -70,6 +70,17 @@ def test_the_ray_function_shows_the_options_that_it_takes():
     assert {name: default for name, default in defaults.items() if name in TABLE} == expected
 
 
+def test_the_torch_dataset_shows_the_options_that_it_takes():
+    pytest.importorskip("torch")
+    from streamrec.torch._dataset import _REFUSED, Dataset
+
+    defaults = {name: each.default for name, each in inspect.signature(Dataset).parameters.items()}
+    expected = {name: TABLE[name].default for name in names_in("read", "batch") if name not in _REFUSED}
+    assert {name: value for name, value in defaults.items() if name in TABLE} == expected | {"epoch": None}
+    with pytest.raises(TypeError, match="Did you mean 'shuffle'"):
+        Dataset("data", shufle=True)
+
+
 def test_the_manual_names_every_option():
     manual = "".join(page.read_text() for page in Path(__file__).parent.parent.glob("docs/*.md"))
     assert [name for name in TABLE if f"`{name}" not in manual] == []

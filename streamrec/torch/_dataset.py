@@ -5,15 +5,17 @@ from __future__ import annotations
 import dataclasses
 import operator
 import os
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
-from typing import Any
+from typing import Any, Never
 
 import torch.distributed
 from torch.utils.data import IterableDataset, get_worker_info
 
+from streamrec import Batch, Skip
 from streamrec._adapters import checked_options, list_files, reopenable
 from streamrec._errors import CursorError
+from streamrec._options import TABLE, OnError, takes_options
 from streamrec._threads import usable_cores
 from streamrec.decode._choose import DecoderLike, make_decoder
 from streamrec.torch._accelerate import Division, calling_division
@@ -46,6 +48,7 @@ class Dataset(IterableDataset[dict[str, Any]]):
     again, and one that is too long stops. `counts` tells how often each happened.
     """
 
+    @takes_options
     def __init__(
         self,
         source: Any,
@@ -56,9 +59,46 @@ class Dataset(IterableDataset[dict[str, Any]]):
         rank: int | None = None,
         world_size: int | None = None,
         epoch: int | None = None,
-        **options: Any,
+        compression: str | None = "auto",
+        include: str | Iterable[str] | None = None,
+        exclude: str | Iterable[str] | None = None,
+        allow_missing_shards: bool = False,
+        offset: int = 0,
+        skip: int = 0,
+        limit: int | None = None,
+        ordered: bool = True,
+        follow: bool = False,
+        poll_interval: float = 0.25,
+        tail_timeout: float = 60.0,
+        verify: bool = True,
+        on_error: OnError = "raise",
+        max_errors: int | None = None,
+        on_skip: Callable[[Skip], object] | None = None,
+        max_record_size: int = 1 << 30,
+        max_bytes: int | None = None,
+        workers: int | None = None,
+        memory_limit: int = 256 << 20,
+        buffer_size: int | None = None,
+        max_open_files: int = 16,
+        io_timeout: float | None = 60.0,
+        io_retries: int | None = 8,
+        drop_remainder: bool = False,
+        transform: Callable[[Batch], Mapping[str, Any]] | None = None,
+        provenance: bool = False,
+        max_latency: float = 0.25,
+        shuffle: bool = False,
+        seed: int = 0,
+        shuffle_bytes: int = 64 << 20,
+        **refused: Never,
     ) -> None:
-        options = checked_options({**options, "batch_size": batch_size}, _REFUSED)
+        """Check the options and list the files.
+
+        Args:
+            epoch: The epoch of the first pass, as `set_epoch` gives it.
+            workers: The threads of each process. By default, DataLoader workers share the usable cores.
+        """
+        given = {name: value for name, value in locals().items() if name in TABLE and name != "epoch"}
+        options = checked_options(given | refused, _REFUSED)
         decoder = make_decoder(features)
         if steps_per_epoch is not None and operator.index(steps_per_epoch) < 1:
             raise ValueError(f"steps_per_epoch must be at least 1, not {steps_per_epoch}")
