@@ -8,6 +8,7 @@ from typing import Any
 
 from streamrec._checks import refuse_unknown
 from streamrec._options import Options, names_in
+from streamrec.storage._apart import apart
 from streamrec.storage._blocking import is_url
 from streamrec.storage._entry import Entry
 
@@ -39,7 +40,7 @@ def list_files(source: Any, options: dict[str, Any]) -> list[Entry]:
     filters = {name: options.pop(name) for name in _FILTERS if name in options}
     files = Options.among(options | filters).make_source(reopenable(source))
     entries = []
-    for entry in files.list_blocking():
+    for entry in apart(source, files.list_blocking):
         if entry.location is None:
             raise TypeError(f"the source must be files or URLs, and {entry.path} is neither")
         location = entry.location if is_url(entry.location) else os.path.join(os.getcwd(), entry.location)

@@ -274,6 +274,7 @@ class Options:
         for name, row in TABLE.items():
             setattr(self, name, row.kind.check(name, getattr(self, name)))
         self.shard = self.shard or (0, 1)
+        self.stats = self.stats or Stats()
         self.workers = self.workers or usable_cores()
         self.buffer_size = self.buffer_size or min(4 * _MIB, max(self.memory_limit // 32, 1 << 14))
         if self.follow and self.shuffle:
@@ -293,11 +294,18 @@ class Options:
         """The part of `memory_limit` that storage may fetch ahead. A shuffle needs more for its windows."""
         return self.memory_limit // (4 if self.shuffle else 2)
 
-    def make_source(self, source: object) -> Source:
+    def make_source(self, source: object, *, late_shards: bool = False) -> Source:
         """What a user gave as a source, with the options that choose its files. This does no I/O."""
         from streamrec.discovery._source import Source
 
-        return Source(source, include=self.include, exclude=self.exclude)
+        return Source(
+            source,
+            include=self.include,
+            exclude=self.exclude,
+            allow_missing_shards=self.allow_missing_shards,
+            late_shards=late_shards,
+            stats=self.stats,
+        )
 
 
 TABLE: dict[str, Row] = {field.name: field.metadata["row"] for field in dataclasses.fields(Options)}

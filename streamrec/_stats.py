@@ -22,6 +22,10 @@ class Stats:
 
     files: int = 0
     files_done: int = 0
+    files_left_out: int = 0
+    """Files and folders that the default patterns kept out of the source. A folder counts as one."""
+    left_out: dict[str, str] = field(default_factory=dict)
+    """The latest hundred of those, and why. A folder's path ends in a slash."""
     stored_bytes: int = 0
     """Size in storage of what there is to read, where it is known."""
     stored_bytes_read: int = 0

@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support.clouds import set_cloud_variables
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -15,7 +17,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 # The tests that use one of these fixtures go to the same xdist worker, so that it is set up only once.
-COSTLY_FIXTURES = ("cluster", "s3", "corpus_graphs", "tf", "ranks", "accelerated", "large")
+COSTLY_FIXTURES = ("cluster", "s3", "azurite", "corpus_graphs", "tf", "ranks", "accelerated", "large")
 
 
 def pytest_addoption(parser):
@@ -76,6 +78,14 @@ def _refuse_skip(report):
         report.outcome = "failed"
         report.longrepr = f"skipped, but STREAMREC_NO_SKIPS is set: {report.longrepr}"
     return report
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _offline():
+    """No test lets a client look for a real storage, token or metadata endpoint."""
+    with pytest.MonkeyPatch.context() as patch:
+        set_cloud_variables(patch, {})
+        yield
 
 
 @pytest.fixture(scope="session")

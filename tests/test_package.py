@@ -1,6 +1,7 @@
 """The package as a whole: its front door, its layers, and what importing it does."""
 
 import ast
+import graphlib
 import importlib
 import re
 import subprocess
@@ -53,6 +54,18 @@ def test_imports_point_down_and_never_at_tensorflow():
             if is_higher or top == "tensorflow":
                 wrong.append(f"{path.relative_to(PACKAGE)} imports {name}")
     assert wrong == []
+
+
+def test_storage_and_discovery_have_no_import_cycles():
+    """An import inside a function counts too."""
+    paths = [*PACKAGE.glob("storage/_*.py"), *PACKAGE.glob("discovery/_*.py")]
+    modules = {f"streamrec.{path.parent.name}.{path.stem}": path for path in paths}
+    imports = {
+        module: {".".join(name.split(".")[:3]) for name in imported_names(path)} & modules.keys()
+        for module, path in modules.items()
+    }
+    order = list(graphlib.TopologicalSorter(imports).static_order())
+    assert order.index("streamrec.storage._bucket") < order.index("streamrec.discovery._source")
 
 
 @pytest.mark.parametrize("name", ["", ".sinks", ".checkpoint", ".graph", ".ops", ".testing"])

@@ -17,9 +17,10 @@ from streamrec.daemon._table import Table, import_named
 from streamrec.decode._choose import make_decoder
 from streamrec.decode._schema import decoder_from_json
 from streamrec.discovery._select import has_magic
+from streamrec.ingestion._feed import SAMPLE_PARTS
 from streamrec.ingestion._sink import is_async
 from streamrec.sinks._by_name import FORMATS, built_in_sink
-from streamrec.storage._cloud import store_for
+from streamrec.storage._cloud import check_url
 from streamrec.storage._urls import checked_location, is_url
 
 _BUILT_IN_KEYS = ("format", "to_compression", "part_size", "lock", "lease_timeout", "spool_dir")
@@ -37,7 +38,7 @@ class Job:
     def reads_its_output(self) -> bool:
         """Blocking."""
         source = Options.among(self.options).make_source(self.source)
-        return self.output is not None and source.would_list(self.output)
+        return self.output is not None and source.would_list(self.output, SAMPLE_PARTS)
 
 
 def read_job(name: str, table: Table, folder: str) -> Job:
@@ -95,7 +96,7 @@ def _location(folder: str, text: str) -> str:
     text = checked_location(text)
     if not is_url(text):
         return os.path.join(folder, os.path.expanduser(text))
-    store_for(text)  # Finds a missing extra or setting, and sends no request.
+    check_url(text)
     return text
 
 

@@ -6,24 +6,23 @@ import errno
 import glob
 import os
 import re
-import stat
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
-from streamrec._errors import Error
+from streamrec.discovery import _left_out
+from streamrec.discovery._left_out import LeftOut
+from streamrec.discovery._overlap import overlapped
 from streamrec.discovery._select import Selector, has_magic
-from streamrec.discovery._walk import Folder, is_folder, walk, walk_objects
-from streamrec.storage._entry import Entry, local_entry
-from streamrec.storage._streams import Pipe
-from streamrec.storage._urls import display, is_http, is_url
+from streamrec.discovery._sets import missing_shard, refuse_several_splits
+from streamrec.discovery._steps import Setback, Steps, patiently
+from streamrec.discovery._walk import Folder, is_folder, walk
+from streamrec.discovery._walk_bucket import walk_bucket
+from streamrec.storage._backends import backend_for
+from streamrec.storage._entry import Entry
+from streamrec.storage._urls import beside, display, is_http, is_url
 
 _SHARD_SPEC = re.compile(r"(?P<stem>.+)@(?P<count>[0-9]{1,9})(?P<suffix>\..*)?")
-_TFDS_SHARD = re.compile(r"(?P<start>.*-(?P<split>[^-/]+)\.tfrecord)-[0-9]+-of-[0-9]+")
-
-
-class SeveralSplitsError(Error, ValueError):
-    """A TFDS folder holds splits that should not be read as one."""
 
 
 class Tree(NamedTuple):
@@ -32,6 +31,16 @@ class Tree(NamedTuple):
     root: str
     selector: Selector
     prefix: str
+
+    def walk(self, *, missing_ok: bool) -> Steps[Entry | LeftOut]:
+        if is_url(self.root):
+            return iter(()) if is_http(self.root) else walk_bucket(*self)
+        return walk(Folder.root(self.root, self.selector), self.prefix, missing_ok=missing_ok)
+
+    def would_list(self, sibling: Entry, name: str) -> bool:
+        """Whether a file called `name` would be taken, in the folder of one that was."""
+        folder, slash, _ = sibling.name[len(self.prefix) :].rpartition("/")
+        return self.selector.takes_path(folder + slash + name)
 
 
 class PathSource:
@@ -48,9 +57,10 @@ class PathSource:
         parts = (text.rstrip("/") or text).split("/")
         first = 3 if self.remote else 0  # After the scheme and the bucket.
         magic = [] if is_http(text) else [i for i in range(first, len(parts)) if has_magic(parts[i])]
-        self._shards = None if is_http(text) or magic else _SHARD_SPEC.fullmatch(parts[-1])
+        is_plain = is_http(text) or magic or len(parts) <= first
+        self._shards = None if is_plain else _SHARD_SPEC.fullmatch(parts[-1])
         split = magic[0] if magic else max(len(parts) - 1, first)
-        self._fixed_root = "/".join(parts[:split]) or ("/" if text.startswith("/") else "")
+        self._fixed_root = beside(text, "/".join(parts[:split]) or ("/" if text.startswith("/") else ""))
         self._glob = tuple(part for part in parts[split:] if part not in ("", ".")) if magic else ()
         self.is_pattern = bool(self._glob or self._shards)
         self._names_start = ""
@@ -84,55 +94,49 @@ class PathSource:
 
     def resolve(self) -> Entry | Tree:
         """The one file that this is, or the tree to walk, which may be empty. Blocking."""
-        found = self._look()
-        if isinstance(found, Entry):
-            return found
-        if found or not self.is_pattern:
+        backend = backend_for(self.text)
+        if entry := backend.file(self.text, self.file_name()):
+            return entry
+        if not self.is_pattern or backend.is_folder(self.text):
             return self._tree(self.text, ())
         if self._shards:
             return self._tree(self._fixed_root, (self._shard_name(glob.escape, "[0-9]" * 5 + "*"),))
         return self._tree(self._fixed_root, self._glob)
 
-    def _look(self) -> Entry | bool:
-        """The file at this very path, or whether there is a folder."""
-        if self.remote:
-            from streamrec.storage import _objects
-
-            entry = _objects.head(self.text, self.file_name())
-            return entry or (self.is_pattern and _objects.is_prefix(self.text))
-        try:
-            status = os.stat(self.text)
-        except OSError as error:
-            if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG):
-                raise
-            return False
-        if stat.S_ISREG(status.st_mode):
-            return local_entry(self.text, self.file_name(), status)
-        if stat.S_ISDIR(status.st_mode):
-            return True
-        return Entry(self.text, self.file_name(), replayable=False, handle=Pipe(self.text))
-
-    def entries(self, tree: Tree, *, missing_ok: bool) -> Iterator[Entry | None]:
-        """The files of the tree that this resolved to, sorted. Blocking: None only shows progress."""
-        entries = []
-        for entry in walk_tree(tree, missing_ok=missing_ok):
-            if entry:
-                entries.append(entry)
-            yield None
+    def listing(
+        self, tree: Tree, *, missing_ok: bool, partial_ok: bool
+    ) -> Generator[Setback | None, None, tuple[list[Entry], list[LeftOut]]]:
+        """The sorted files of the tree that this resolved to, and what the defaults left out of it."""
+        entries, left_out = [], []
+        for step in tree.walk(missing_ok=missing_ok):
+            if isinstance(step, Entry):
+                entries.append(step)
+            elif isinstance(step, LeftOut):
+                left_out.append(step)
+            yield step if isinstance(step, Setback) else None
+        if tree.selector.has_defaults and any(_left_out.is_event_file(entry.name) for entry in entries):
+            strays = yield from strays_among_logs(entries)
+            entries = [entry for entry in entries if entry.name not in strays]
+            left_out += strays.values()
         entries.sort(key=lambda entry: entry.name)
         if tree.root == self.text:
             refuse_several_splits(entries)
         elif self._shards and not missing_ok and entries:
-            entries = self._every_shard(entries)
+            entries = self._every_shard(entries, partial_ok)
         if not entries and not missing_ok:
-            raise FileNotFoundError(errno.ENOENT, self._why_empty(tree), self.path)
-        yield from entries
+            raise FileNotFoundError(errno.ENOENT, self._why_empty(tree, left_out), self.path)
+        return entries, sorted(left_out)
 
-    def _why_empty(self, tree: Tree) -> str:
+    def _why_empty(self, tree: Tree, left_out: list[LeftOut]) -> str:
+        note = ""
+        if left_out:
+            first = display(min(left_out).location).removeprefix(display(tree.root)).lstrip("/")
+            others = f" and {len(left_out) - 1} more" if len(left_out) > 1 else ""
+            note = f", after leaving out {first}{others}"
         if tree.root != self.text:
-            return "no file matches"
-        if not self.remote and os.path.isdir(self.text):
-            return "the folder has no record files (include= and exclude= choose among its names)"
+            return f"no file matches{note}"
+        if left_out or backend_for(self.text).is_folder(self.text):
+            return f"the folder has no record files{note} (include= and exclude= choose among its names)"
         return os.strerror(errno.ENOENT)
 
     def _shard_name(self, quote: Callable[[str], str], number: str) -> str:
@@ -140,20 +144,22 @@ class PathSource:
         stem, count, suffix = self._shards.groups("")
         return f"{quote(stem)}-{number}-of-{int(count):05}{quote(suffix)}"
 
-    def _every_shard(self, entries: list[Entry]) -> list[Entry]:
+    def _every_shard(self, entries: list[Entry], partial_ok: bool) -> list[Entry]:
         assert self._shards
+        if partial_ok:
+            return entries
         by_name = {entry.name.rpartition("/")[2]: entry for entry in entries}
         shards = []
         for number in range(int(self._shards["count"])):
             name = self._shard_name(str, f"{number:05}")
             if name not in by_name:
-                message = f"a shard of {self._shards[0]} is missing"
-                raise FileNotFoundError(errno.ENOENT, message, os.path.join(display(self._fixed_root), name))
+                path = os.path.join(display(self._fixed_root), name)
+                raise missing_shard(path, f"{self._shards[0]} has only {len(entries)} of its shards")
             shards.append(by_name[name])
         return shards
 
-    def would_list(self, destination: str) -> bool:
-        """Whether files written directly under `destination` could be taken for input. Blocking."""
+    def would_list(self, destination: str, names: Sequence[str]) -> bool:
+        """Whether files of these `names` directly under `destination` could be taken for input. Blocking."""
         if is_url(destination) != self.remote or is_http(self.text):
             return False
         tree = self.resolve()
@@ -164,13 +170,7 @@ class PathSource:
         folders = [target.removeprefix(root)] if target.startswith(root) else []
         if not self.remote:
             folders += _linked_folders(Folder.root(tree.root, tree.selector), target)
-        return any(tree.selector.takes_path(folder + name) for folder in folders for name in _PART_NAMES)
-
-
-_PART_NAMES = [
-    f"part-0000000000-00000000.{ending}"
-    for ending in ("safetensors", "parquet", "tfrecord", "tfrecord.gz", "tfrecord.zz", "tfrecord.zst")
-]
+        return any(tree.selector.takes_path(folder + name) for folder in folders for name in names)
 
 
 def _linked_folders(folder: Folder, target: str) -> Iterator[str]:
@@ -182,20 +182,22 @@ def _linked_folders(folder: Folder, target: str) -> Iterator[str]:
             yield from _linked_folders(child, target)
 
 
-def walk_tree(tree: Tree, *, missing_ok: bool) -> Iterator[Entry | None]:
-    if is_url(tree.root):
-        return walk_objects(*tree)
-    return walk(Folder.root(tree.root, tree.selector), tree.prefix, missing_ok=missing_ok)
+def strays_among_logs(entries: Sequence[Entry]) -> Generator[Setback | None, None, dict[str, LeftOut]]:
+    """Of the files in a source that has event files, those that hold something else, by their names."""
+    doubtful = [entry for entry in entries if _left_out.is_doubtful_among_logs(entry.name)]
+    strays = {}
+    for entry, answer in zip(doubtful, overlapped(_try_start, doubtful), strict=True):
+        assert entry.location
+        if answer is None:
+            answer = yield from patiently(partial(_left_out.starts_like_records, entry.location))
+        if not answer:
+            strays[entry.name] = LeftOut(entry.location, _left_out.NOT_A_LOG)
+        yield None
+    return strays
 
 
-def refuse_several_splits(entries: Sequence[Entry]) -> None:
-    from streamrec.storage._blocking import exists
-
-    splits: defaultdict[str, dict[str, str]] = defaultdict(dict)
-    for entry in entries:
-        if ".tfrecord-" in entry.name and (match := _TFDS_SHARD.fullmatch(entry.path)):
-            splits[os.path.dirname(entry.path)][match["split"]] = glob.escape(match["start"]) + "-*"
-    for folder, globs in splits.items():
-        if len(globs) > 1 and exists(os.path.join(folder, "dataset_info.json")):
-            choices = ", ".join(f"{split} is '{pattern}'" for split, pattern in globs.items())
-            raise SeveralSplitsError(f"this TFDS folder has several splits; read one: {choices}", path=folder)
+def _try_start(entry: Entry) -> bool | None:
+    try:
+        return _left_out.starts_like_records(entry.location or "")
+    except OSError:
+        return None

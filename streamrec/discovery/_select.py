@@ -3,19 +3,11 @@
 from __future__ import annotations
 
 import fnmatch
+import functools
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
-_HIDDEN = (".*", "_*", "lost+found")
-_UNFINISHED = (
-    "*.tmp", "*.temp", "*.tmp[-._0-9]*", "*.part", "*.partial", "*.filepart", "*.crdownload", "*.download",
-    "*.inprogress", "*.incomplete*", "*.gstmp", "*._COPYING_", "*.tempstate*", "beam-temp-*", "*~",
-)  # fmt: skip
-_SIDECARS = (
-    "*.srindex", "*.idx", "*.tfindex", "*.index", "*.crc", "*.md5", "*.sha1", "*.sha256", "*.lock", "*.json",
-    "*.txt", "*.md", "*.csv", "*.yaml", "*.yml", "*.toml", "*.pbtxt", "*.log", "*.profile-empty",
-    "*_$folder$", "LICENSE", "LICENSE.*", "README", "README.*", "Thumbs.db", "desktop.ini",
-)  # fmt: skip
+from streamrec.discovery._left_out import FILES, FOLDERS, OURS, Pattern
 
 has_magic = re.compile(r"[*?[]").search
 
@@ -32,18 +24,45 @@ def as_patterns(value: str | Iterable[str] | None, option: str) -> tuple[str, ..
     return patterns
 
 
-def _matcher(patterns: Iterable[str]) -> Matcher:
+def _matcher(patterns: Iterable[Pattern], *, fold_endings: bool = False) -> Matcher:
     # Endings are most of the patterns, and far quicker to test as such.
     patterns = list(patterns)
-    plain = [pattern for pattern in patterns if pattern.startswith("*") and not has_magic(pattern[1:])]
+    plain = [p for p in patterns if isinstance(p, str) and p.startswith("*") and not has_magic(p[1:])]
     endings = tuple(pattern[1:] for pattern in plain)
-    rest = re.compile("|".join(fnmatch.translate(p) for p in patterns if p not in plain) or "(?!)").match
+    others = (
+        fnmatch.translate(p) if isinstance(p, str) else rf"(?:{p.pattern})\Z"
+        for p in patterns
+        if p not in plain
+    )
+    rest = re.compile("|".join(others) or "(?!)").match
+    if fold_endings:
+        return lambda name: name.lower().endswith(endings) or rest(name)
     return lambda name: name.endswith(endings) or rest(name)
 
 
-def _defaults(patterns: Iterable[str], asked_for: Sequence[str]) -> Matcher:
-    """Exclusions, less those that the user's own pattern spells out, as "*.txt" and "_a*" do."""
-    return _matcher(p for p in patterns if not any(fnmatch.fnmatchcase(asked, p) for asked in asked_for))
+class _Defaults:
+    """The default exclusions, less those that the user's own patterns spell out, as "*.txt" does."""
+
+    def __init__(self, table: Mapping[str, Sequence[Pattern]], asked_for: Sequence[str]) -> None:
+        # Names that the patterns match, and in which the wildcards spell nothing.
+        starred = [re.sub(r"\?|\[.+?\]", "a", asked) for asked in asked_for]
+        samples = [pattern.replace("*", filling) for pattern in starred for filling in ("", "0a")]
+        kept = {
+            reason: [p for p in patterns if not any(map(_default_matcher((p,)), samples))]
+            for reason, patterns in table.items()
+        }
+        self.match = _default_matcher(tuple(p for patterns in kept.values() for p in patterns))
+        self._matchers = {reason: _default_matcher(tuple(patterns)) for reason, patterns in kept.items()}
+
+    def reason(self, name: str) -> str | None:
+        """Why `name` is left out, unless it is one of our own files."""
+        reason = next((reason for reason, match in self._matchers.items() if match(name)), None)
+        return None if reason == OURS else reason
+
+
+@functools.lru_cache(maxsize=512)
+def _default_matcher(patterns: tuple[Pattern, ...]) -> Matcher:
+    return _matcher(patterns, fold_endings=True)
 
 
 class _Patterns:
@@ -73,11 +92,10 @@ class Selector:
         self._include = _Patterns(include) if include else None
         self._exclude = _Patterns(exclude) if exclude else None
         included = [component for pattern in include or () for component in pattern.split("/")]
-        folders = () if exclude is not None and not exclude else (*_HIDDEN, *_UNFINISHED)
-        files = folders and (*folders, *_SIDECARS)
+        self.has_defaults = exclude is None or bool(exclude)
         asked = [[component, *included] for component in (*glob, "*")]
-        self._unwanted_folder = [_defaults(folders, names) for names in asked]
-        self._unwanted_file = [_defaults(files, names) for names in asked]
+        self._unwanted_folder = [_Defaults(FOLDERS if self.has_defaults else {}, names) for names in asked]
+        self._unwanted_file = [_Defaults(FILES if self.has_defaults else {}, names) for names in asked]
         self.start = self._closure({0})
 
     def _closure(self, positions: set[int]) -> State:
@@ -88,33 +106,45 @@ class Selector:
 
     def enter(self, state: State, folder: str, name: str) -> State:
         """The state inside the subfolder `name`. It is empty if nothing there can be taken."""
+        moves = self._moves(state, folder, name)
+        return self._closure({to for at, to in moves if not self._unwanted_folder[at].match(name)})
+
+    def why_not_entered(self, state: State, folder: str, name: str) -> str | None:
+        """For a subfolder that is not entered: the reason, if it is only one of the defaults."""
+        moves = self._moves(state, folder, name)
+        return next((self._unwanted_folder[at].reason(name) for at, _ in moves), None)
+
+    def _moves(self, state: State, folder: str, name: str) -> Iterator[tuple[int, int]]:
+        """The positions in the glob that let the subfolder `name` in, each with the one that follows."""
         if self._exclude and self._exclude.match(folder, name):
-            return frozenset()
-        positions = set()
+            return
         for position in state:
-            if self._unwanted_folder[position](name):
-                continue
             if position == len(self._glob) or self._glob[position] == "**":
-                positions.add(position)
+                yield position, position
             elif self._components[position](name):
-                positions.add(position + 1)
-        return self._closure(positions)
+                yield position, position + 1
 
     def takes(self, state: State, folder: str, name: str) -> bool:
-        last = len(self._glob)
-        if last in state:
-            wanted = not self._unwanted_file[last](name)
-        else:
-            wanted = (
-                last - 1 in state
-                and bool(self._components[last - 1](name))
-                and not self._unwanted_file[last - 1](name)
-            )
-        return (
-            wanted
-            and (self._include is None or self._include.match(folder, name))
-            and (self._exclude is None or not self._exclude.match(folder, name))
-        )
+        defaults = self._defaults_for(state, folder, name)
+        return defaults is not None and not defaults.match(name)
+
+    def why_not_taken(self, state: State, folder: str, name: str) -> str | None:
+        """For a file that is not taken: the reason, if it is only one of the defaults."""
+        defaults = self._defaults_for(state, folder, name)
+        return defaults.reason(name) if defaults else None
+
+    def _defaults_for(self, state: State, folder: str, name: str) -> _Defaults | None:
+        """The defaults that apply to a file, if the user's own patterns take it."""
+        position = len(self._glob)
+        if position not in state:
+            position -= 1
+            if position not in state or not self._components[position](name):
+                return None
+        if (self._include and not self._include.match(folder, name)) or (
+            self._exclude and self._exclude.match(folder, name)
+        ):
+            return None
+        return self._unwanted_file[position]
 
     def state_at(self, folder: str) -> State:
         state, walked = self.start, ""

@@ -6,21 +6,24 @@ import builtins
 import errno
 import io
 import os
-import time
-from collections.abc import AsyncIterable, Iterable, Iterator
-from typing import TypeVar
+from collections.abc import AsyncIterable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
 
+from streamrec._stats import Stats
+from streamrec.discovery import _left_out
+from streamrec.discovery._left_out import LeftOut
 from streamrec.discovery._overlap import overlapped
 from streamrec.discovery._paths import PathSource, Tree
 from streamrec.discovery._select import as_patterns
+from streamrec.discovery._sets import WouldList, refuse_missing_shards
+from streamrec.discovery._steps import Steps, collect, collect_blocking, patiently
 from streamrec.storage._entry import Entry
-from streamrec.storage._retry import Calls, Policy, retrying, retrying_blocking
+from streamrec.storage._retry import Policy, is_retryable
+from streamrec.storage._settings import StorageOptions
 from streamrec.storage._streams import FileObject, Pipe
 from streamrec.storage._urls import checked_location
 
-_T = TypeVar("_T")
-
-_SLICE_SECONDS = 0.05
 _FORMS = "a path, glob, URL, '-', bytes, a binary file object, an async iterable of bytes, or a list of these"
 
 Patterns = str | Iterable[str] | None
@@ -32,10 +35,29 @@ class Source:
     Names do not depend on which files exist. In a list they start at the folder that all its paths share,
     and a name that comes again gets "//2", which no path holds. The entries of an earlier listing are a
     source too: they keep their names, and are not listed again.
+
+    A listing fails if a numbered set of shards is partial, unless `allow_missing_shards`. With `late_shards`
+    it fails only for a set that was named as `name@N`, since the caller lists again later. What the default
+    patterns leave out is counted in `stats`.
     """
 
-    def __init__(self, source: object, *, include: Patterns = None, exclude: Patterns = None) -> None:
+    def __init__(
+        self,
+        source: object,
+        *,
+        include: Patterns = None,
+        exclude: Patterns = None,
+        allow_missing_shards: bool = False,
+        late_shards: bool = False,
+        storage_options: Mapping[str, Any] | None = None,
+        stats: Stats | None = None,
+    ) -> None:
         self._filters = as_patterns(include, "include"), as_patterns(exclude, "exclude")
+        self._partial_ok = allow_missing_shards
+        self._checks_sets = not (allow_missing_shards or late_shards)
+        self._storage_options = StorageOptions.of(storage_options)
+        self.stats = Stats() if stats is None else stats
+        self._left_out: set[LeftOut] = set()  # By the latest listing, so that another counts only news.
         self._files: dict[int, FileObject] = {}
         self._parts = [self._part(item) for item in _flatten(source)]
         self.paths = [part for part in self._parts if isinstance(part, PathSource)]
@@ -51,7 +73,7 @@ class Source:
         if isinstance(item, str) and item == "-":
             return Entry("<stdin>", "<stdin>", replayable=False, handle=Pipe(None))
         if isinstance(item, str | os.PathLike):
-            return PathSource(checked_location(item), *self._filters)
+            return PathSource(checked_location(item, self._storage_options), *self._filters)
         if isinstance(item, bytes | bytearray | memoryview):
             data = item if isinstance(item, bytes) else bytes(item)
             return Entry("<bytes>", "<bytes>", len(data), str(len(data)), handle=data)
@@ -67,44 +89,63 @@ class Source:
         """The files, in reading order. Unless `missing_ok`, a part that matches nothing is an error."""
         for file in self._files.values():
             await file.probe()
+        start = partial(self._steps, missing_ok)
         if all(isinstance(part, Entry) for part in self._parts):
-            return [entry for entry in self._entries(missing_ok) if entry]
-        path = self.paths[0].path if self.paths else "<file>"
-        calls = Calls(path, policy.timeout)
-        return await retrying(lambda: collect(self._entries(missing_ok), calls), policy, path)
+            return collect_blocking(start, policy, "")
+        return await collect(start, policy, self._path, restart=True)
 
     def list_blocking(self, *, missing_ok: bool = False) -> builtins.list[Entry]:
-        return retrying_blocking(
-            lambda: [entry for entry in self._entries(missing_ok) if entry], Policy(), ""
-        )
+        return collect_blocking(partial(self._steps, missing_ok), Policy(), self._path)
 
-    def would_list(self, destination: str | os.PathLike[str]) -> bool:
-        """Whether parts written to `destination` would be read as input. Blocking."""
-        return any(part.would_list(checked_location(destination)) for part in self.paths)
+    @property
+    def _path(self) -> str:
+        return self.paths[0].path if self.paths else "<file>"
 
-    def _entries(self, missing_ok: bool) -> Iterator[Entry | None]:
+    def would_list(self, destination: str | os.PathLike[str], names: Sequence[str]) -> bool:
+        """Whether files of these `names` in the folder `destination` would be read as input. Blocking."""
+        return any(part.would_list(checked_location(destination), names) for part in self.paths)
+
+    def _steps(self, missing_ok: bool) -> Steps[Entry]:
+        """The whole listing: resolve each part, walk it, check the sets of shards, and name the files."""
         if not self._parts and not missing_ok:
             raise FileNotFoundError(errno.ENOENT, "the list of sources is empty")
-        seen: dict[str, int] = {}
-        pipes = set()
-        for part, found in zip(self._parts, overlapped(_resolve, self._parts), strict=True):
-            entries: Iterable[Entry | None]
+        listed: builtins.list[tuple[Entry, WouldList | None]] = []
+        left_out: builtins.list[LeftOut] = []
+        for part, found in zip(self._parts, overlapped(_try_resolve, self._parts), strict=True):
+            found = found or (yield from patiently(partial(_resolve, part)))
             if isinstance(found, Entry):
-                entries = [found]
-                if not found.replayable:
-                    pipe = found.handle if isinstance(found.handle, Pipe) else id(found.handle)
-                    if pipe in pipes:
-                        raise ValueError(f"{found.path} is given twice, and can be read only once")
-                    pipes.add(pipe)
-            else:
-                assert isinstance(part, PathSource)
-                entries = part.entries(found, missing_ok=missing_ok)
-            for entry in entries:
-                if entry and len(self._parts) > 1:
-                    times = seen[entry.name] = seen.get(entry.name, 0) + 1
-                    if times > 1:
-                        entry = entry._replace(name=f"{entry.name}//{times}")
-                yield entry
+                listed.append((found, None))
+                yield None
+                continue
+            assert isinstance(part, PathSource)
+            entries, others = yield from part.listing(
+                found, missing_ok=missing_ok, partial_ok=self._partial_ok
+            )
+            would_list = found.would_list
+            listed += [(entry, would_list) for entry in entries]
+            left_out += others
+        if self._checks_sets and not missing_ok:
+            refuse_missing_shards(listed)
+
+        named = {entry.location for entry, would_list in listed if would_list is None}
+        news = [item for item in left_out if item not in self._left_out and item.location not in named]
+        self._left_out = set(left_out)
+        _left_out.count(news, self.stats)
+        yield from overlapped(_left_out.warn_if_records, _left_out.worth_opening(news))
+        yield from _with_unique_names(entry for entry, _ in listed)
+
+
+def _with_unique_names(entries: Iterable[Entry]) -> Iterator[Entry]:
+    seen: dict[str, int] = {}
+    pipes = set()
+    for entry in entries:
+        if not entry.replayable:
+            pipe = entry.handle if isinstance(entry.handle, Pipe) else id(entry.handle)
+            if pipe in pipes:
+                raise ValueError(f"{entry.path} is given twice, and can be read only once")
+            pipes.add(pipe)
+        times = seen[entry.name] = seen.get(entry.name, 0) + 1
+        yield entry if times == 1 else entry._replace(name=f"{entry.name}//{times}")
 
 
 def glob(pattern: str | os.PathLike[str]) -> list[str]:
@@ -131,19 +172,11 @@ def _resolve(part: PathSource | FileObject | Entry) -> Entry | Tree:
     return Entry(path, "<file>", part.size, str(part.size), replayable=part.start is not None, handle=part)
 
 
-async def collect(items: Iterator[_T | None], calls: Calls) -> list[_T]:
-    """Drain a blocking iterator on an I/O thread, in slices, so that the deadline is for making progress."""
-    results: list[_T] = []
-
-    def take_slice() -> bool:
-        deadline = time.monotonic() + _SLICE_SECONDS
-        for item in items:
-            if item is not None:
-                results.append(item)
-            if time.monotonic() > deadline:
-                return True
-        return False
-
-    while await calls.run(take_slice):
-        pass
-    return results
+def _try_resolve(part: PathSource | FileObject | Entry) -> Entry | Tree | None:
+    """None if a server has failed in a way that may pass. A mount that fails starts the listing again."""
+    try:
+        return _resolve(part)
+    except OSError as error:
+        if not (isinstance(part, PathSource) and part.remote and is_retryable(error)):
+            raise
+        return None

@@ -8,6 +8,7 @@ import stat
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from streamrec.discovery._left_out import LeftOut
 from streamrec.discovery._overlap import overlapped
 from streamrec.discovery._select import Selector, State
 from streamrec.storage._entry import Entry, local_entry
@@ -44,6 +45,14 @@ class Folder(NamedTuple):
     def takes(self, name: str) -> bool:
         return self.selector.takes(self.state, self.under_root, name)
 
+    def left_out(self, item: os.DirEntry[str]) -> LeftOut | None:
+        """For an item that is not taken or entered: the account of it, if that is due to the defaults."""
+        why, slash = (
+            (self.selector.why_not_entered, "/") if is_folder(item) else (self.selector.why_not_taken, "")
+        )
+        reason = why(self.state, self.under_root, item.name)
+        return LeftOut(self.path + item.name + slash, reason) if reason else None
+
     def items(self) -> Iterator[os.DirEntry[str]]:
         """Nothing if the folder has gone. One that cannot be read is an error."""
         try:
@@ -74,18 +83,20 @@ def file_status(path: str) -> os.stat_result | None:
     return status if stat.S_ISREG(status.st_mode) else None
 
 
-def walk(root: Folder, prefix: str, *, missing_ok: bool) -> Iterator[Entry | None]:
+def walk(root: Folder, prefix: str, *, missing_ok: bool) -> Iterator[Entry | LeftOut | None]:
     """The files under `root`, in no order, their names starting with `prefix`. None only shows progress."""
     folders = [root]
     while folders:
         folder = folders.pop()
         files = []
         for item in folder.items():
-            if is_folder(item):
-                if child := folder.child(item):
-                    folders.append(child)
-            elif folder.takes(item.name):
+            is_file = not is_folder(item)
+            if is_file and folder.takes(item.name):
                 files.append(item.name)
+            elif not is_file and (child := folder.child(item)):
+                folders.append(child)
+            else:
+                yield folder.left_out(item)
             yield None
         names_start, paths = prefix + folder.under_root, [folder.path + name for name in files]
         for name, path, status in zip(files, paths, overlapped(file_status, paths), strict=True):
@@ -93,31 +104,3 @@ def walk(root: Folder, prefix: str, *, missing_ok: bool) -> Iterator[Entry | Non
                 yield local_entry(path, names_start + name, status)
             elif not missing_ok and os.path.islink(path) and not os.path.exists(path):
                 raise FileNotFoundError(errno.ENOENT, "the link leads to no file", path)
-
-
-def walk_objects(root: str, selector: Selector, prefix: str) -> Iterator[Entry | None]:
-    """The objects that `selector` takes under the URL `root`, and None after each page."""
-    from streamrec.storage import _objects
-
-    start = root.rstrip("/") + "/"
-    states: dict[str, State] = {}
-    empty: list[Entry] = []
-    for found in _objects.under(root):
-        if found is None:
-            yield None
-            continue
-        under_root, meta = found
-        name = under_root.rpartition("/")[2]
-        folder = under_root[: len(under_root) - len(name)]
-        if folder not in states:
-            states[folder] = selector.state_at(folder)
-        if name and selector.takes(states[folder], folder, name):
-            url = start + under_root
-            entry = _objects.object_entry(url, prefix + under_root, meta, url)
-            if entry.size:
-                yield entry
-            else:
-                empty.append(entry)
-    # obstore drops the slash that ends a folder's marker, which then looks like an empty file.
-    folders = {folder[: end + 1] for folder in states for end, c in enumerate(folder) if c == "/"}
-    yield from (entry for entry in empty if entry.name[len(prefix) :] + "/" not in folders)

@@ -9,8 +9,11 @@ from collections.abc import Callable, Iterable, Iterator
 from operator import attrgetter
 from typing import Generic, NamedTuple, TypeVar
 
-from streamrec.discovery._paths import refuse_several_splits
-from streamrec.discovery._source import Source, collect
+from streamrec.discovery import _left_out
+from streamrec.discovery._paths import strays_among_logs
+from streamrec.discovery._sets import refuse_several_splits
+from streamrec.discovery._source import Source
+from streamrec.discovery._steps import Steps, collect
 from streamrec.discovery._watch_nodes import Findings, Listed, Node, Seen, SourceNode, find
 from streamrec.storage._entry import Entry
 from streamrec.storage._retry import Calls, Policy
@@ -22,6 +25,9 @@ MAX_GROWING_FILES = 1024
 MAX_NEW_FILES = 128
 MAX_ACTIVE_FOLDERS = 16
 SMALL_FOLDER = 1000
+# An idle bucket waits this share of the time that it has been idle between listings, up to the bound.
+IDLE_SHARE = 0.1
+MAX_IDLE_WAIT_SECONDS = 30
 
 # Shares of one core.
 _FILE_SWEEP = 0.01
@@ -35,11 +41,17 @@ _ACTIVE_WAIT_SECONDS = 0.5
 _LONGEST_CHARGE = 0.5
 _POLLS_PER_PAGE = 4  # Object stores charge for each page of a listing.
 _PAGE = 1000
+_RETRIES_IN_A_POLL = 3  # Of one request to a server.
 
 
 class Changes(NamedTuple):
     changed: list[Entry]
     vanished: list[str]
+
+
+class _Stray(NamedTuple):
+    name: str
+    account: _left_out.LeftOut
 
 
 class _Recent(Generic[_T]):
@@ -91,7 +103,10 @@ class Watcher:
 
     def __init__(self, source: Source, policy: Policy, poll_interval: float) -> None:
         self._sources = [SourceNode(path) for path in source.paths]
-        self._timeout = policy.timeout
+        self._policy = Policy(policy.timeout, _RETRIES_IN_A_POLL, policy.on_retry)
+        self._stats = source.stats
+        self._has_logs = False
+        self._strays: set[str] = set()  # Files beside event files that have not begun with a record.
         self._interval = poll_interval
         self._nodes: dict[Node, None] = {}  # Those on local paths.
         self._homes: dict[str, Node] = {}
@@ -107,14 +122,14 @@ class Watcher:
 
     async def poll(self) -> Changes:
         """The first gives every file. One that fails raises OSError, and the next one makes up for it."""
-        calls = Calls(self._sources[0].source.path if self._sources else "", self._timeout)
+        path = self._sources[0].source.path if self._sources else ""
         if self._started:
             files = [*self._growing.newest_first(), *self._new.newest_first()]
-            findings = await collect(self._look_around(self._folders.newest_first(), files), calls)
+            steps = self._look_around(self._folders.newest_first(), files)
         else:
-            findings = await collect((found for node in self._sources for found in node.scan()), calls)
-            await calls.run(self._refuse_splits, findings)
-            self._started = True
+            steps = self._first_look()
+        findings = await collect(lambda: self._without_strays(steps), self._policy, path, restart=False)
+        self._started = True
         return self._apply(findings)
 
     async def look(self, name: str) -> Entry | None:
@@ -123,16 +138,35 @@ class Watcher:
         def first_found() -> Entry | None:
             return next(filter(None, (find(node.source, name) for node in self._sources)), None)
 
-        entry = await Calls(name, self._timeout).run(first_found)
+        entry = await Calls(name, self._policy.timeout).run(first_found)
         if node := self._homes.get(name):
             self._growing.touch(name)
             if entry is None:
                 node.versions[name] = ""  # If it comes back unchanged, that is news to the caller.
         return entry
 
-    def _refuse_splits(self, findings: list[Seen | Listed]) -> None:
+    def _first_look(self) -> Findings:
+        entries = []
+        for node in self._sources:
+            for step in node.scan():
+                if isinstance(step, Seen) and step.entry:
+                    entries.append(step.entry)
+                yield step
         if not any(node.source.is_pattern for node in self._sources):
-            refuse_several_splits([seen.entry for seen in findings if isinstance(seen, Seen) and seen.entry])
+            refuse_several_splits(entries)
+
+    def _without_strays(self, steps: Findings) -> Steps[Seen | Listed | _Stray]:
+        """Beside event files, a file with another kind of name counts only once it begins with a record."""
+        unjudged: dict[str, Entry] = {}
+        for step in steps:
+            if isinstance(step, Seen) and step.entry and step.node.has_defaults:
+                self._has_logs = self._has_logs or _left_out.is_event_file(step.name)
+                if step.name in self._strays or step.name not in step.node.versions:
+                    unjudged[step.name] = step.entry
+            yield step
+        if self._has_logs:
+            strays = yield from strays_among_logs(list(unjudged.values()))
+            yield from (_Stray(name, account) for name, account in strays.items())
 
     def _look_around(self, folders: list[Node], files: list[str]) -> Findings:
         scanned: set[Node] = set()
@@ -158,7 +192,9 @@ class Watcher:
     def _is_due(self, node: Node) -> bool:
         if node.remote:
             pages = 1 + node.listed.size // _PAGE
-            return time.monotonic() - (node.listed_at or 0) >= self._interval * _POLLS_PER_PAGE * pages
+            now = time.monotonic()
+            idle_wait = min((now - node.changed_at) * IDLE_SHARE, MAX_IDLE_WAIT_SECONDS)
+            return now - (node.listed_at or 0) >= max(self._interval * _POLLS_PER_PAGE * pages, idle_wait)
         return node.listed.size <= SMALL_FOLDER or (self._is_rested(node) and node.looks_changed())
 
     def _is_rested(self, node: Node) -> bool:
@@ -169,16 +205,18 @@ class Watcher:
         node = self._homes.get(name)
         return node.check(name) if node and not node.remote else None
 
-    def _apply(self, findings: list[Seen | Listed]) -> Changes:
+    def _apply(self, findings: list[Seen | Listed | _Stray]) -> Changes:
         news: dict[str, Entry | None] = {}
         fresh: dict[str, float] = {}
+        strays = dict(finding for finding in findings if isinstance(finding, _Stray))
         for finding in findings:
-            if finding.node.dropped:
+            if isinstance(finding, _Stray) or finding.node.dropped:
                 continue
             if isinstance(finding, Listed):
                 self._note_listing(finding, news)
                 continue
             node, name, entry = finding
+            node.changed_at = time.monotonic()
             if entry is None:
                 self._forget(node, name, news)
                 continue
@@ -191,12 +229,27 @@ class Watcher:
             self._new.touch(name)
             if home := self._homes.get(name):
                 self._folders.touch(home)
+        self._set_aside(strays, news)
         changed = sorted(filter(None, news.values()), key=attrgetter("name"))
         return Changes(changed, [name for name, entry in news.items() if entry is None])
+
+    def _set_aside(self, strays: dict[str, _left_out.LeftOut], news: dict[str, Entry | None]) -> None:
+        """Take the strays out of `news`, whether they have come, changed or gone."""
+        _left_out.count(
+            (account for name, account in strays.items() if name not in self._strays), self._stats
+        )
+        for name in [name for name in self._strays if name in news]:
+            self._strays.remove(name)
+            if news[name] is None:
+                del news[name]
+        self._strays.update(strays)
+        for name in strays:
+            news.pop(name, None)
 
     def _note_listing(self, listed: Listed, news: dict[str, Entry | None]) -> None:
         node = listed.node
         gone = [child for key, child in node.listed.children.items() if key not in listed.children]
+        _left_out.count(sorted(listed.left_out - node.listed.left_out), self._stats)
         node.listed, node.listed_at = listed, time.monotonic()
         if not node.remote:
             self._nodes[node] = None

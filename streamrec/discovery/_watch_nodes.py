@@ -9,15 +9,17 @@ from __future__ import annotations
 import os
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
 from typing import NamedTuple
 
+from streamrec.discovery._left_out import LeftOut
 from streamrec.discovery._overlap import overlapped
-from streamrec.discovery._paths import PathSource, Tree, walk_tree
+from streamrec.discovery._paths import PathSource, Tree
+from streamrec.discovery._steps import Steps, patiently
 from streamrec.discovery._walk import Folder, file_status, is_folder
+from streamrec.storage._backends import backend_for
 from streamrec.storage._entry import Entry, local_entry, local_version
 from streamrec.storage._files import COARSEST_MTIME_SECONDS
-from streamrec.storage._urls import is_url, join
+from streamrec.storage._urls import join
 
 
 class Seen(NamedTuple):
@@ -33,18 +35,21 @@ class Listed(NamedTuple):
     children: dict[object, Node]
     size: int
     mtime_ns: int | None = None  # None: a change might not show in it.
+    left_out: frozenset[LeftOut] = frozenset()
 
 
-Findings = Iterator[Seen | Listed | None]  # None only shows progress.
+Findings = Steps[Seen | Listed]
 
 
 class Node(ABC):
     remote = False
+    has_defaults = False  # Whether the default exclusions apply to its files.
 
     def __init__(self) -> None:
         self.versions: dict[str, str] = {}  # By the name in the listing.
         self.listed = Listed(self, {}, 0)
         self.listed_at: float | None = None
+        self.changed_at = time.monotonic()
         self.dropped = False
 
     @abstractmethod
@@ -66,6 +71,7 @@ class FolderNode(Node):
         self._folder = folder
         self._prefix = prefix
         self._names_start = prefix + folder.under_root
+        self.has_defaults = folder.selector.has_defaults
 
     def _mtime_ns(self) -> int:
         try:
@@ -82,6 +88,7 @@ class FolderNode(Node):
         folder, missing, known = self._folder, set(self.versions), self.listed.children
         children: dict[object, Node] = {}
         new, size = [], 0
+        left_out: list[LeftOut | None] = []
         for size, item in enumerate(folder.items(), 1):
             name = self._names_start + item.name
             if name in missing:
@@ -89,11 +96,15 @@ class FolderNode(Node):
             elif is_folder(item):
                 if child := folder.child(item):
                     children[child] = known.get(child) or FolderNode(child, self._prefix)
+                else:
+                    left_out.append(folder.left_out(item))
             elif folder.takes(item.name):
                 new.append(name)
+            else:
+                left_out.append(folder.left_out(item))
             if size % 128 == 0:
                 yield None
-        yield Listed(self, children, size, mtime_ns if settled else None)
+        yield Listed(self, children, size, mtime_ns if settled else None, frozenset(filter(None, left_out)))
         for name in missing:
             yield Seen(self, name, None)
         yield from overlapped(self.check, new)
@@ -121,28 +132,32 @@ class SourceNode(Node):
         return False
 
     def scan(self) -> Findings:
-        found = self.source.resolve()
+        found = (yield from patiently(self.source.resolve)) if self.remote else self.source.resolve()
+        self.has_defaults = isinstance(found, Tree) and found.selector.has_defaults
         children: dict[object, Node] = {}
-        entries: Iterator[Entry | None] = iter(())
+        steps: Steps[Entry | LeftOut] = iter(())
         if isinstance(found, Entry):
             if not found.replayable:
                 raise ValueError(f"{found.path} is a pipe, which cannot be followed: read it without follow")
-            entries = iter([found])
+            steps = iter([found])
         elif self.remote:
-            entries = walk_tree(found, missing_ok=True)
+            steps = found.walk(missing_ok=True)
         else:
             root = Folder.root(found.root, found.selector)
             children[root] = self.listed.children.get(root) or FolderNode(root, found.prefix)
-        missing, size = set(self.versions), 0
-        for entry in entries:
-            size += 1
-            if entry:
-                missing.discard(entry.name)
-            changed = entry and entry.version != self.versions.get(entry.name)
-            yield Seen(self, entry.name, entry) if entry and changed else None
+        missing, size, left_out = set(self.versions), 0, set()
+        for step in steps:
+            size += isinstance(step, Entry | LeftOut)
+            if isinstance(step, Entry):
+                missing.discard(step.name)
+                yield Seen(self, step.name, step) if step.version != self.versions.get(step.name) else None
+            elif isinstance(step, LeftOut):
+                left_out.add(step)
+            else:
+                yield step
         for name in missing:
             yield Seen(self, name, None)
-        yield Listed(self, children, size)
+        yield Listed(self, children, size, None, frozenset(left_out))
         for node in children.values():
             if node.listed_at is None:
                 yield from node.scan()
@@ -161,9 +176,5 @@ def find(source: PathSource, name: str) -> Entry | None:
     if not (name.startswith(found.prefix) and found.selector.takes_path(under_root)):
         return None
     location = join(found.root, under_root)
-    if is_url(location):
-        from streamrec.storage import _objects
-
-        return _objects.head(location, name)
-    status = file_status(location)
-    return status and local_entry(location, name, status)
+    entry = backend_for(location).file(location, name)
+    return entry if entry and entry.replayable else None

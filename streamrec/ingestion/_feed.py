@@ -15,6 +15,12 @@ from streamrec.decode._choose import DecoderLike, make_decoder
 from streamrec.pipeline._batches import BatchStream
 from streamrec.pipeline._cursor import Cursor
 
+# Names such as the built-in sinks give their parts, to try a source's patterns on.
+SAMPLE_PARTS = tuple(
+    f"part-0000000000-00000000.{ending}"
+    for ending in ("safetensors", "parquet", "tfrecord", "tfrecord.gz", "tfrecord.zz", "tfrecord.zst")
+)
+
 
 class BatchSource(ABC):
     _replayable: bool = True
@@ -36,7 +42,7 @@ class BatchSource(ABC):
 
 class RecordSource(BatchSource):
     def __init__(self, source: object, decoder: DecoderLike, options: Options) -> None:
-        self._source = options.make_source(source)
+        self._source = options.make_source(source, late_shards=True)  # A later run reads them.
         self._decoder = make_decoder(decoder)
         self._latest: BatchStream | None = None
 
@@ -53,4 +59,4 @@ class RecordSource(BatchSource):
         return self._latest
 
     def _would_list(self, destination: str) -> bool:
-        return self._source.would_list(destination)
+        return self._source.would_list(destination, SAMPLE_PARTS)

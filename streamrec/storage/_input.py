@@ -6,24 +6,17 @@ import contextlib
 import errno
 import itertools
 import os
-from collections.abc import AsyncIterable, Sequence
+from collections.abc import Sequence
 
 import anyio
 from anyio.abc import TaskGroup
 
 from streamrec import _kernel
+from streamrec.storage._backend import Buffering
+from streamrec.storage._backends import backend_for
 from streamrec.storage._buffered import BytesInput, Input, Window
 from streamrec.storage._entry import Entry
-from streamrec.storage._local import LocalInput
 from streamrec.storage._retry import Calls, FileChanged, Policy, retrying
-from streamrec.storage._streams import (
-    FileObject,
-    Pipe,
-    SeekableInput,
-    StreamInput,
-    object_chunks,
-    pipe_chunks,
-)
 from streamrec.storage._urls import is_url
 
 __all__ = ["BytesInput", "FileChanged", "Input", "Window", "open_input", "read_small"]
@@ -47,36 +40,8 @@ async def open_input(
     `fresh` drops a local file's cached pages first. With a `window`, that is what bounds the inputs
     together, and `read_ahead` is this one's even share of it.
     """
-    if entry.location is None:
-        return _open_handle(entry, policy, max(1, min(buffer_size, read_ahead // 2)), tasks)
-    if is_url(entry.location):
-        from streamrec.storage._remote import RemoteInput
-
-        return RemoteInput(
-            entry, policy, buffer_size=buffer_size, read_ahead=read_ahead, tasks=tasks, window=window
-        )
-    file = LocalInput(
-        entry.location, policy, buffer_size=buffer_size, read_ahead=read_ahead, tasks=tasks, window=window
-    )
-    try:
-        await file.open(fresh=fresh)
-    except BaseException:
-        await file.aclose()
-        raise
-    return file
-
-
-def _open_handle(entry: Entry, policy: Policy, buffer_size: int, tasks: TaskGroup) -> Input:
-    handle = entry.handle
-    if isinstance(handle, FileObject):
-        if entry.replayable:
-            return SeekableInput(handle, entry.path, policy, buffer_size=buffer_size, tasks=tasks)
-        handle = object_chunks(handle.file)
-    elif isinstance(handle, Pipe):
-        handle = pipe_chunks(handle)
-    if isinstance(handle, AsyncIterable):
-        return StreamInput(handle, read_ahead=2 * buffer_size, tasks=tasks)
-    return BytesInput(handle)
+    buffering = Buffering(buffer_size=buffer_size, read_ahead=read_ahead, tasks=tasks, window=window)
+    return await backend_for(entry.location).open_input(entry, policy, buffering, fresh=fresh)
 
 
 async def read_small(entries: Sequence[Entry], policy: Policy) -> list[bytes | OSError]:

@@ -1,4 +1,4 @@
-"""Reading objects by ranges, all from one version."""
+"""Reading files by ranges, all from one version: what buckets and web servers have in common."""
 
 from __future__ import annotations
 
@@ -6,124 +6,97 @@ import asyncio
 import errno
 import os
 import time
+from abc import ABC, abstractmethod
 from collections import deque
-from typing import TYPE_CHECKING, NamedTuple
+from contextlib import closing
+from typing import NamedTuple
 
-import numpy as np
 from anyio.abc import TaskGroup
 
-from streamrec import _kernel
-from streamrec.storage import _objects
-from streamrec.storage._blocking import RandomFile
-from streamrec.storage._buffered import Buffer, ReadAhead, Window
-from streamrec.storage._cloud import release, store_for, translated_errors
+from streamrec.storage._backend import Backend, Buffering
+from streamrec.storage._buffered import Buffer, Input, ReadAhead, Window
 from streamrec.storage._entry import Entry
-from streamrec.storage._retry import Calls, FileChanged, Policy, retrying
-from streamrec.storage._urls import display, is_http
-from streamrec.storage._web import WholeBody
-
-if TYPE_CHECKING:
-    from obstore import GetOptions, ObjectMeta
+from streamrec.storage._random import RandomFile
+from streamrec.storage._retry import Calls, Policy, retrying
 
 MAX_RANGE = 8 << 20
 MAX_REQUESTS = 8
 _FULL_SPEED = 4
-_PIECE = 256 << 10
 
 
-class _Object:
-    """One version of an object: the one that the first read finds. Reads block, and try once."""
+class Ranges(ABC):
+    """One version of a file: the one that the first read finds. Reads block, and try once.
 
-    def __init__(self, url: str) -> None:
-        self.path = display(url)
-        self._url = url
-        self._meta: ObjectMeta | None = None
-        self._whole: WholeBody | None = None
-        self._closed = False
+    That read sets `version`, in the form of `Entry.version`. If the server gives ranges it also sets `size`.
+    Until `size` is known, reads must come one at a time.
+    """
 
-    @property
-    def size(self) -> int | None:
-        """Known once a range has been read. Until then reads must come one at a time."""
-        return self._meta["size"] if self._meta else None
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.size: int | None = None
+        self.version: str | None = None
 
+    @abstractmethod
     def read(self, offset: int, size: int) -> Buffer:
-        if not self._whole:
-            try:
-                return self._read_range(offset, size)
-            except OSError as error:
-                if self._meta and error.errno in (errno.EEXIST, errno.ERANGE):
-                    raise FileChanged.at(self.path) from None
-                if error.errno == errno.ERANGE:
-                    return b""
-                # obstore also rewrites some paths, which a server may then not find or not accept.
-                refusals = errno.ENOTSUP, errno.EINVAL, errno.ENOENT, errno.EACCES
-                if self._meta or not is_http(self._url) or error.errno not in refusals:
-                    raise
-            self._whole = WholeBody(self._url)
+        """Up to `size` bytes, and none only at the end. Raises FileChanged if the version has changed."""
+
+    def close(self) -> None:  # noqa: B027
+        """Never blocks, and is safe while a read still runs."""
+
+
+class Remote(Backend):
+    """Storage on a server, where each read is a request."""
+
+    @abstractmethod
+    def ranges(self, location: str) -> Ranges:
+        """Sends no request."""
+
+    def head(self, location: str, size: int) -> bytes:
+        with closing(self.ranges(location)) as ranges:
+            return bytes(ranges.read(0, size))
+
+    def open_random(self, location: str) -> RandomFile:
+        ranges = self.ranges(location)
         try:
-            return self._whole.read(offset, size)
-        finally:
-            if self._closed:
-                self._whole.close()
+            return _RemoteFile(ranges, self._size(ranges, location))
+        except BaseException:
+            ranges.close()
+            raise
 
-    def _read_range(self, offset: int, size: int) -> Buffer:
-        store, key = store_for(self._url)
-        pinned = self._meta
-        options: GetOptions = {"range": (offset, offset + size)}
-        if pinned and offset >= pinned["size"]:
-            return b""
-        if pinned and pinned["e_tag"] and not pinned["e_tag"].startswith("W/"):
-            options["if_match"] = pinned["e_tag"]
-        with translated_errors(self._url):
-            result = store.get(key, options=options)
-            meta = result.meta
-            # Not `result.bytes()`: the allocator keeps such large blocks for each I/O thread.
-            data, count = _kernel.allocate(min(size, meta["size"] - offset)), 0
-            for piece in result.stream(min_chunk_size=_PIECE):
-                count += len(piece)
-                if count > len(data):
-                    break
-                data[count - len(piece) : count] = np.frombuffer(piece, np.uint8)
-        if pinned and _version(meta) != _version(pinned):  # Not every server honours the condition.
-            raise FileChanged.at(self.path)
-        if count != len(data):
-            raise OSError(errno.EIO, "the reply is not as long as its range", self.path)
-        self._meta = meta
-        return data
-
-    def close(self) -> None:
-        self._closed = True
-        release(self._url)
-        if self._whole:
-            self._whole.close()
-
-
-def _version(meta: ObjectMeta) -> tuple[object, ...]:
-    return meta["size"], meta["e_tag"] or meta["last_modified"]
-
-
-class RemoteFile(RandomFile):
-    def __init__(self, url: str) -> None:
-        entry = _objects.head(url, "")
-        if entry is None:
-            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), display(url))
-        self._object = _Object(url)
-        self._object.read(0, 1)  # Pins the version that `size` describes.
-        self.path = entry.path
-        size = self._object.size or entry.size
-        if size is None:
-            size = 0
-            while part := len(self._object.read(size, MAX_RANGE)):
+    def _size(self, ranges: Ranges, location: str) -> int:
+        """The size of the version that `ranges` keeps to from here on."""
+        try:
+            if not len(ranges.read(0, 1)):
+                return 0
+        except PermissionError:  # Some buckets answer so for what is absent.
+            if self.file(location, ""):
+                raise
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), ranges.path) from None
+        size = ranges.size or ((entry := self.file(location, "")) and entry.size)
+        if size is None:  # The server names no length.
+            size = 1
+            while part := len(ranges.read(size, MAX_RANGE)):
                 size += part
+        return size
+
+    async def open_input(self, entry: Entry, policy: Policy, buffering: Buffering, *, fresh: bool) -> Input:
+        assert entry.location
+        return RemoteInput(self.ranges(entry.location), entry.size, policy, **buffering)
+
+
+class _RemoteFile(RandomFile):
+    def __init__(self, ranges: Ranges, size: int) -> None:
+        self._ranges = ranges
+        self.path = ranges.path
         self.size = size
 
     def _read_some(self, offset: int, view: memoryview) -> int:
-        data = self._object.read(offset, min(len(view), 4 * MAX_RANGE))
+        data = self._ranges.read(offset, min(len(view), 4 * MAX_RANGE))
         view[: len(data)] = data
         return len(data)
 
     def close(self) -> None:
-        self._object.close()
+        self._ranges.close()
 
 
 class _Request(NamedTuple):
@@ -140,7 +113,8 @@ class RemoteInput(ReadAhead):
 
     def __init__(
         self,
-        entry: Entry,
+        ranges: Ranges,
+        size: int | None,
         policy: Policy,
         *,
         buffer_size: int,
@@ -149,9 +123,8 @@ class RemoteInput(ReadAhead):
         window: Window | None,
     ) -> None:
         super().__init__(read_ahead=read_ahead, tasks=tasks, window=window)
-        assert entry.location
-        self.size = entry.size
-        self._object = _Object(entry.location)
+        self.size = size
+        self._ranges = ranges
         self._policy = policy
         self._first = buffer_size
 
@@ -162,9 +135,9 @@ class RemoteInput(ReadAhead):
         return bound - bound // 3
 
     async def _get(self, offset: int, size: int) -> Buffer:
-        path = self._object.path
+        path = self._ranges.path
         calls = Calls(path, self._policy.timeout, part=offset)
-        return await retrying(lambda: calls.run(self._object.read, offset, size), self._policy, path)
+        return await retrying(lambda: calls.run(self._ranges.read, offset, size), self._policy, path)
 
     async def _fetch(self) -> None:
         requests: deque[_Request] = deque()
@@ -184,7 +157,7 @@ class RemoteInput(ReadAhead):
                 offset = requests[0].offset
                 count = self._accept(offset, await requests[0].reply)
                 brisk = time.monotonic() - requests.popleft().started < self._policy.brisk_seconds
-                if not count or offset + count == self._object.size:
+                if not count or offset + count == self._ranges.size:
                     return self._push_end(offset + count)
                 straight = min(straight + 1, _FULL_SPEED) if brisk else straight // 2
         finally:
@@ -199,7 +172,7 @@ class RemoteInput(ReadAhead):
             offset = requests[-1].offset + requests[-1].size if requests else wanted
             if requests and not (
                 len(requests) < at_once
-                and offset < (self._object.size or 0)
+                and offset < (self._ranges.size or 0)
                 and offset + size - self.position <= self._read_ahead
             ):
                 return
@@ -209,7 +182,7 @@ class RemoteInput(ReadAhead):
 
     async def aclose(self) -> None:
         await super().aclose()
-        self._object.close()
+        self._ranges.close()
 
 
 def _abandon(requests: deque[_Request]) -> None:

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar
 
 from streamrec._threads import io_pool
+from streamrec.storage._urls import is_url
 
 _T = TypeVar("_T")
 _P = ParamSpec("_P")
@@ -64,7 +65,9 @@ class Policy:
     def pause_after(self, error: OSError, attempt: int, path: str) -> float:
         """Seconds to wait after failure number `attempt`, from 0. Raises `error` if it is the last."""
         # A mount that has failed is an empty folder while it is mounted again.
-        remounting = isinstance(error, FileNotFoundError) and 0 < attempt < _DEFAULT_RETRIES
+        remounting = (
+            isinstance(error, FileNotFoundError) and 0 < attempt < _DEFAULT_RETRIES and not is_url(path)
+        )
         if not (is_retryable(error) or remounting) or (self.retries is not None and attempt >= self.retries):
             raise error
         if self.on_retry:

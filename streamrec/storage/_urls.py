@@ -1,17 +1,54 @@
-"""Locations as text: telling URLs from paths, joining them, and showing them without secrets."""
+"""Locations as text: telling URLs from paths, joining them, and showing them without secrets.
+
+Every path or URL that a user gives goes through `checked_location`, which makes a URL into a `Url`: text that
+carries its `storage_options`. `join`, `parent`, `with_suffix` and `beside` keep them. Slicing and f-strings
+do not.
+"""
 
 from __future__ import annotations
 
 import base64
 import os
 import re
+from collections.abc import Mapping
+from typing import Any, Self
 from urllib.parse import unquote, urlsplit
 
+from streamrec.storage._settings import NO_OPTIONS, StorageOptions
+
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
-_SCHEMES = ("s3", "gs", "az", "http", "https")
+# Each scheme that is taken, with the one that stands for it.
+_SCHEMES = {
+    "s3": "s3", "s3a": "s3", "gs": "gs", "gcs": "gs", "az": "az", "abfs": "abfss", "abfss": "abfss",
+    "http": "http", "https": "https",
+}  # fmt: skip
 _LOGIN = re.compile(r"^(?:[^/]*@|[^/:\[]*:(?![0-9]+/)[^@]*@)")  # A secret key often holds a bare slash.
+# Hadoop's form for Azure, in which what looks like a user is the container.
+AZURE_HOST = re.compile(r"abfss://(?P<container>[$\w-]+)@(?P<host>[\w.-]+)(?=/|$)")
 
 Location = str | os.PathLike[str]
+
+
+class Url(str):
+    """A URL, with the `storage_options` by which it is reached."""
+
+    options: StorageOptions
+
+    def __new__(cls, text: str, options: StorageOptions = NO_OPTIONS) -> Self:
+        url = super().__new__(cls, text)
+        url.options = options
+        return url
+
+    def __str__(self) -> str:
+        return self  # So that `str(location)` keeps the options, as `os.fspath` does.
+
+    def __reduce__(self) -> tuple[type[Url], tuple[str, StorageOptions]]:
+        return Url, (self[:], self.options)
+
+
+def beside(location: str, text: str) -> str:
+    """`text`, which was made from `location`, with the same options."""
+    return Url(text, location.options) if isinstance(location, Url) and is_url(text) else text
 
 
 def is_url(location: Location) -> bool:
@@ -35,6 +72,8 @@ def display(location: Location) -> str:
     text = os.fspath(location)
     if not is_url(text):
         return text
+    if AZURE_HOST.match(text):
+        return text[:]
     scheme, _, rest = split_query(text)[0].partition("://")
     return f"{scheme}://{_LOGIN.sub('', rest)}"
 
@@ -53,7 +92,7 @@ def join(location: Location, *names: str) -> str:
     if not is_url(text):
         return os.path.join(text, *names)
     base, query = split_query(text)
-    return "/".join((base.rstrip("/"), *names)) + query
+    return beside(text, "/".join((base.rstrip("/"), *names)) + query)
 
 
 def parent(location: Location) -> str:
@@ -62,29 +101,41 @@ def parent(location: Location) -> str:
         return os.path.dirname(text.rstrip("/") or text)
     base, query = split_query(text)
     scheme, _, rest = base.rstrip("/").partition("://")
-    return f"{scheme}://{rest.rpartition('/')[0] or rest}{query}"
+    return beside(text, f"{scheme}://{rest.rpartition('/')[0] or rest}{query}")
 
 
 def with_suffix(location: Location, suffix: str) -> str:
     """The location of a sidecar: `suffix` goes after the name and before any query."""
-    base, query = split_query(os.fspath(location))
-    return base + suffix + query
+    text = os.fspath(location)
+    base, query = split_query(text)
+    return beside(text, base + suffix + query)
 
 
-def checked_location(location: Location) -> str:
-    """A location as the user gave it, as a path or a URL of a supported kind."""
+def checked_location(location: Location, storage_options: Mapping[str, Any] | None = None) -> str:
+    """A location as the user gave it, as a path or a `Url` of a supported kind. Doing it twice is harmless.
+
+    A path takes no options, and its "~" is the home folder, unless something has that very path.
+    """
     text = os.fsdecode(location)
+    options = StorageOptions.of(storage_options)
     if not text or "\0" in text:
         raise ValueError(f"{display(text)!r} is not a path")
-    if text.startswith("file://"):
-        return unquote(urlsplit(text).path)
-    check_scheme(text)
-    return text
-
-
-def check_scheme(location: str) -> None:
-    scheme = location.partition("://")[0]
-    if is_url(location) and scheme.lower() not in _SCHEMES:
+    if not is_url(text):
+        return os.path.expanduser(text) if text[0] == "~" and not os.path.lexists(text) else text
+    if isinstance(text, Url) and not options:
+        return text
+    scheme, _, rest = text.partition("://")
+    if scheme.lower() == "file":
+        return unquote(urlsplit(text).path, errors="surrogateescape")
+    if scheme.lower() not in _SCHEMES:
         raise ValueError(
             f"{scheme}:// is not supported: use {', '.join(f'{s}://' for s in _SCHEMES)} or a path"
         )
+    return Url(f"{_SCHEMES[scheme.lower()]}://{rest}", options)
+
+
+def as_url(location: str) -> Url:
+    """A location that is known to be a URL, checked if it has not been."""
+    url = checked_location(location)
+    assert isinstance(url, Url)
+    return url

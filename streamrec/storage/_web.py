@@ -1,93 +1,164 @@
-"""Web servers that obstore cannot read: those that ignore ranges, or send a body of unknown length."""
+"""Files on web servers, with or without ranges, lengths and ETags."""
 
 from __future__ import annotations
 
 import errno
-import http.client
+import re
 import threading
-import urllib.error
-import urllib.request
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from email.utils import parsedate_to_datetime
-from urllib.parse import quote
+from typing import TYPE_CHECKING
 
 from streamrec import _kernel
-from streamrec.storage._cloud import error_for_status
+from streamrec.storage._buffered import Buffer
 from streamrec.storage._entry import Entry
 from streamrec.storage._files import WITNESS_BYTES
+from streamrec.storage._http import Address, finish, translated_errors
+from streamrec.storage._remote import Ranges, Remote
 from streamrec.storage._retry import FileChanged
-from streamrec.storage._urls import display, split_login
+from streamrec.storage._urls import as_url, display, split_login
 
-_SOCKET_SECONDS = 120
+if TYPE_CHECKING:
+    from urllib3 import BaseHTTPResponse
+
+_CONTENT_RANGE = re.compile(r"bytes[ =](?P<first>\d+)-(?P<last>\d+)/(?P<size>\d+|\*)")
+_PIECE = 256 << 10  # The client makes a bytes object of each piece, which should stay in the core's cache.
 _DISCARD_STEP = 1 << 20
 
 
-@contextmanager
-def _translated_errors(url: str) -> Iterator[None]:
-    try:
-        yield
-    except FileChanged:
-        raise
-    except urllib.error.HTTPError as error:
-        error.close()
-        raise error_for_status(error.code, f"{error.code} {error.reason}", url) from None
-    except (http.client.InvalidURL, ValueError) as error:  # Their messages quote the query.
-        reason = getattr(error, "verify_message", "the URL is not valid")
-        raise OSError(errno.EINVAL, reason, display(url)) from None
-    except (OSError, http.client.HTTPException) as error:
-        cause = getattr(error, "reason", error)
-        number = errno.EACCES if isinstance(cause, ValueError) else errno.EIO  # A bad certificate lasts.
-        raise OSError(number, f"the request failed: {cause}", display(url)) from None
+class Web(Remote):
+    """A web server has files and no folders."""
+
+    def file(self, location: str, name: str) -> Entry | None:
+        """Asks for the first byte, since a URL that is signed for GET refuses HEAD."""
+        try:
+            with translated_errors(location):
+                response = _address(location).get({"Range": "bytes=0-0"})
+                finish(response)
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            if error.errno != errno.ERANGE:
+                raise
+            return Entry(display(location), name, 0, "empty", None, 0.0, True, location)
+        size, mtime = _size(response), _mtime(response)
+        return Entry(display(location), name, size, _version(response), None, mtime, True, location)
+
+    def ranges(self, location: str) -> Ranges:
+        return _WebRanges(location)
 
 
-def _get(url: str, headers: dict[str, str]) -> http.client.HTTPResponse:
-    target, login = split_login(url)
-    request = urllib.request.Request(quote(target, safe="%/:?=&@!$'()*+,;[]~"), headers=headers)
-    for name, value in login.items():
-        request.add_unredirected_header(name, value)
-    response: http.client.HTTPResponse = urllib.request.urlopen(request, timeout=_SOCKET_SECONDS)
-    return response
+def _address(location: str) -> Address:
+    options = as_url(location).options
+    url, headers = split_login(location)
+    if "token" in options:
+        headers["Authorization"] = f"Bearer {options['token']}"
+    return Address(url, headers | options.get("headers", {}), options.get("ca_bundle"))
 
 
-def look(url: str, name: str) -> Entry:
-    """Asks for the first byte, since a URL that is signed for GET refuses HEAD."""
-    try:
-        with _translated_errors(url), _get(url, {"Range": "bytes=0-0"}) as response:
-            headers, whole = response.headers, response.status != 206
-    except OSError as error:
-        if error.errno != errno.ERANGE:
-            raise
-        return Entry(display(url), name, 0, "empty", None, 0.0, True, url)
-    length = headers.get("Content-Length" if whole else "Content-Range", "").rpartition("/")[2]
-    size, mtime = int(length) if length.isdecimal() else None, 0.0
+def _size(response: BaseHTTPResponse) -> int | None:
+    header = "Content-Range" if response.status == 206 else "Content-Length"
+    length = response.headers.get(header, "").rpartition("/")[2]
+    return int(length) if length.isdecimal() else None
+
+
+def _mtime(response: BaseHTTPResponse) -> float:
     with suppress(ValueError):
-        mtime = parsedate_to_datetime(headers.get("Last-Modified", "")).timestamp()
-    return Entry(
-        display(url), name, size, f"{size}-{mtime}-{headers.get('ETag', '')}", None, mtime, True, url
-    )
+        return parsedate_to_datetime(response.headers.get("Last-Modified", "")).timestamp()
+    return 0.0
 
 
-class WholeBody:
-    """Reads at any offset from a response that starts at 0. Going back, or a failure, costs a new request."""
+def _version(response: BaseHTTPResponse) -> str:
+    return f"{_size(response)}-{_mtime(response)}-{response.headers.get('ETag', '')}"
+
+
+def _take(response: BaseHTTPResponse, size: int) -> Buffer:
+    """`size` bytes of the body, or the rest. A body that breaks off is an error."""
+    data, count = _kernel.allocate(size).data, 0
+    while count < size and (piece := response.read(min(size - count, _PIECE))):
+        data[count : count + len(piece)] = piece
+        count += len(piece)
+    return data[:count]
+
+
+class _WebRanges(Ranges):
+    """Asks for ranges. If the server sends the whole file instead, that one response is read forward."""
 
     def __init__(self, url: str) -> None:
-        self._url = url
-        self._lock = threading.Lock()
-        self._response: http.client.HTTPResponse | None = None
-        self._position = 0
-        self._version: tuple[str | None, ...] | None = None
-        self._witness = (0, b"")  # The latest bytes given out, for a server that names no version.
+        super().__init__(display(url))
+        self._address = _address(url)
+        self._content: object = None
+        self._whole: _WholeBody | None = None
 
-    def read(self, offset: int, size: int) -> memoryview:
-        with self._lock, _translated_errors(self._url):
+    def read(self, offset: int, size: int) -> Buffer:
+        with translated_errors(self.path):
+            return self._whole.read(offset, size) if self._whole else self._read_range(offset, size)
+
+    def _read_range(self, offset: int, size: int) -> Buffer:
+        if self.size is not None and offset >= self.size:
+            return b""
+        try:
+            response = self._address.get({"Range": f"bytes={offset}-{offset + size - 1}"})
+        except OSError as error:
+            if error.errno != errno.ERANGE:
+                raise
+            if self.size is not None:
+                raise FileChanged.at(self.path) from None
+            return b""
+        if response.status != 206 and self.size is None:
+            self._check(response)
+            self._whole = _WholeBody(self.path, self._address, response)
+            return self._whole.read(offset, size)
+        try:
+            self._check(response)
+            if response.status != 206:  # A cache in front of the server may ignore a range now and then.
+                return _WholeBody(self.path, self._address, response).read(offset, size)
+            span = _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", "").strip())
+            if not span or not int(span["first"]) == offset <= int(span["last"]):
+                raise OSError(errno.EIO, "the server sent another range than the one asked for", self.path)
+            self.size = _size(response)
+            wanted = min(size, int(span["last"]) + 1 - offset)  # A server may send less than was asked for.
+            if len(data := _take(response, wanted)) != wanted:
+                raise OSError(errno.EIO, "the reply is not as long as its range", self.path)
+            return data
+        finally:
+            finish(response)
+
+    def _check(self, response: BaseHTTPResponse) -> None:
+        """The ETag alone decides where there is one: the servers behind a name may differ in time."""
+        content = response.headers.get("ETag") or _mtime(response)
+        if self._content not in (None, content) or len({self.size, _size(response)} - {None}) > 1:
+            response.close()
+            raise FileChanged.at(self.path)
+        self._content, self.version = content, _version(response)
+
+    def close(self) -> None:
+        if self._whole:
+            self._whole.close()
+
+
+class _WholeBody:
+    """Reads at any offset from a response that starts at 0. Going back, or a failure, costs a new request."""
+
+    def __init__(self, path: str, address: Address, response: BaseHTTPResponse) -> None:
+        self._path = path
+        self._address = address
+        self._lock = threading.Lock()
+        self._response: BaseHTTPResponse | None = response
+        self._position = 0
+        self._version = response.headers.get("ETag"), _size(response)
+        self._witness = (0, b"")  # The latest bytes given out, for a server that names no version.
+        self._closed = False
+
+    def read(self, offset: int, size: int) -> Buffer:
+        with self._lock:
             # The response is put back only after success, and a `close` from another thread never waits.
             response, self._response = self._response, None
             try:
                 if response is None or offset < self._position:
                     if response:
                         response.close()
-                    response, self._position = _get(self._url, {}), 0
+                    response, self._position = self._address.get({}), 0
                     self._check_unchanged(response, offset)
                 self._discard_until(response, offset)
                 data = self._take(response, size)
@@ -99,32 +170,30 @@ class WholeBody:
                 latest = bytes(data[-WITNESS_BYTES:])
                 self._witness = self._position - len(latest), latest
             self._response = response
+            if self._closed:
+                self.close()
             return data
 
-    def _check_unchanged(self, response: http.client.HTTPResponse, offset: int) -> None:
-        version = response.headers["ETag"], response.headers["Content-Length"]
-        if self._version not in (None, version):
-            raise FileChanged.at(display(self._url))
-        self._version = version
+    def _check_unchanged(self, response: BaseHTTPResponse, offset: int) -> None:
+        if self._version != (response.headers.get("ETag"), _size(response)):
+            raise FileChanged.at(self._path)
         start, expected = self._witness
         if start + len(expected) <= offset:
             self._discard_until(response, start)
             if self._take(response, len(expected)) != expected:
-                raise FileChanged.at(display(self._url))
+                raise FileChanged.at(self._path)
 
-    def _discard_until(self, response: http.client.HTTPResponse, offset: int) -> None:
+    def _discard_until(self, response: BaseHTTPResponse, offset: int) -> None:
         while self._position < offset and self._take(response, min(offset - self._position, _DISCARD_STEP)):
             pass
 
-    def _take(self, response: http.client.HTTPResponse, size: int) -> memoryview:
-        buffer = _kernel.allocate(size).data
-        data = buffer[: response.readinto(buffer)]
-        if len(data) < size and response.length:  # http.client takes this for a clean end.
-            raise ConnectionError("the connection closed early")
+    def _take(self, response: BaseHTTPResponse, size: int) -> Buffer:
+        data = _take(response, size)
         self._position += len(data)
         return data
 
     def close(self) -> None:
+        self._closed = True
         response, self._response = self._response, None
         if response:
             response.close()

@@ -17,6 +17,7 @@ from streamrec.decode._choose import DecoderLike, make_decoder
 from streamrec.decode._columns import Bytes
 from streamrec.decode._decoder import Misfit
 from streamrec.records._record_file import RecordFile
+from streamrec.storage._apart import apart
 from streamrec.torch._collate import Sample
 from streamrec.torch._tensors import to_tensors
 from streamrec.torch._transport import for_loader
@@ -45,14 +46,15 @@ class IndexedDataset(torch.utils.data.Dataset[Any]):
         entries = list_files(source, options)
         if options.get("index") is not None and len(entries) > 1:
             raise ValueError(f"index= describes one file, and the source has {len(entries)}")
-        # Copies hold the index but no handle, so any number of files, forks and threads can share them.
-        self._files: list[RecordFile] = []
-        lengths = [0]
-        for entry in entries:
-            with RecordFile(str(entry.location), **options) as file:
-                lengths.append(len(file))
-                self._files.append(copy.copy(file))
-        self._starts = np.cumsum(lengths)
+
+        def indexed(location: str | None) -> tuple[int, RecordFile]:
+            # A copy holds the index but no handle, so any number of files, forks and threads can share it.
+            with RecordFile(str(location), **options) as file:
+                return len(file), copy.copy(file)
+
+        files = apart(source, lambda: [indexed(entry.location) for entry in entries])
+        self._files = [file for _, file in files]
+        self._starts = np.cumsum([0, *(length for length, _ in files)])
 
     def __len__(self) -> int:
         return int(self._starts[-1])

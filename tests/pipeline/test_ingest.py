@@ -164,7 +164,7 @@ async def test_a_failure_stays_reported_until_the_sink_has_committed(source):
 async def test_an_outage_at_the_start_is_waited_out(source, tmp_path, monkeypatch):
     failures = [OSError(errno.ENOTCONN, "not connected")]
 
-    def would_list(self, folder):
+    def would_list(self, folder, names):
         if failures:
             raise failures.pop()
         return False

@@ -1,4 +1,5 @@
+from tests.support.azurite import azure_url, azurite
 from tests.support.s3 import s3, s3_mount, s3_url
 from tests.support.storage import mount, quick_retries, web
 
-__all__ = ["mount", "quick_retries", "s3", "s3_mount", "s3_url", "web"]
+__all__ = ["azure_url", "azurite", "mount", "quick_retries", "s3", "s3_mount", "s3_url", "web"]

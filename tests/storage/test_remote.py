@@ -3,8 +3,6 @@ import errno
 import gzip
 import random
 import socket
-import subprocess
-import sys
 import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +12,8 @@ import pytest
 
 import streamrec as sr
 from streamrec.discovery._source import Source
-from streamrec.storage import _blocking, _cloud
+from streamrec.ingestion._feed import SAMPLE_PARTS
+from streamrec.storage import _blocking
 from streamrec.storage._retry import FileChanged, Policy
 from tests.support.frames import frames
 from tests.support.s3 import SECRET_KEY, s3_variables, set_cloud_variables
@@ -45,8 +44,8 @@ def test_s3_listing(s3, s3_url):
     assert payloads(f"{s3_url}/empty") == []
     with pytest.raises(FileNotFoundError, match="missing"):
         names_of(f"{s3_url}/missing")
-    assert Source(s3_url).would_list(f"{s3_url}/out")
-    assert not Source(s3_url).would_list(f"{s3_url}-sibling")
+    assert Source(s3_url).would_list(f"{s3_url}/out", SAMPLE_PARTS)
+    assert not Source(s3_url).would_list(f"{s3_url}-sibling", SAMPLE_PARTS)
 
     assert _blocking.is_dir(f"{s3_url}/d1") and not _blocking.is_dir(f"{s3_url}/empty")
     assert _blocking.exists(f"{s3_url}/empty") and not _blocking.exists(f"{s3_url}/d")
@@ -83,26 +82,6 @@ def test_s3_refusals_are_final_and_keep_the_key_secret(s3, s3_url, monkeypatch):
     with pytest.raises(PermissionError, match="403") as raised:
         payloads(s3_url + "/")
     assert SECRET_KEY not in "".join(traceback.format_exception(raised.value))
-
-
-def test_s3_works_in_a_forked_child_and_then_in_its_parent(s3, s3_url):
-    s3.put(f"{s3_url}/a", DATA)
-    script = """if True:
-        import os, signal, sys, streamrec as sr
-        def count(forks):
-            signal.alarm(40)
-            with sr.read_records(sys.argv[1]) as records:
-                print(sum(1 for _ in records), flush=True)
-            if forks:
-                if os.fork() == 0:
-                    count(forks - 1)
-                    os._exit(0)
-                os.wait()
-                count(0)
-        count(2)
-    """
-    done = subprocess.run([sys.executable, "-c", script, s3_url], capture_output=True, text=True, check=True)
-    assert done.stdout.split() == ["300"] * 5, done.stderr
 
 
 async def test_s3_is_followed(s3, s3_url):
@@ -181,12 +160,6 @@ async def test_ranges_are_fetched_side_by_side_within_the_bound(web):
         await read(file, 90_000)
         await anyio.sleep(0.2)
         assert max(int(headers["Range"].rpartition("-")[2]) for _, headers in web.requests) < 100_000 + 65536
-
-
-def test_a_web_file_keeps_no_client_once_it_is_read(web):
-    web.files = {f"/{number}": DATA for number in range(3)}
-    assert payloads([web.url + name for name in web.files], buffer_size=20_000) == PAYLOADS * 3
-    assert not [root for root, _ in _cloud._clients._stores if root.startswith(web.url + "/")]
 
 
 def test_an_outage_reads_the_same_each_time_so_that_it_is_logged_once(web, monkeypatch):

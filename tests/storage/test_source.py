@@ -8,6 +8,7 @@ import pytest
 
 import streamrec as sr
 from streamrec.discovery._source import Source, glob
+from streamrec.ingestion._feed import SAMPLE_PARTS
 from streamrec.storage import _blocking
 from streamrec.storage._retry import Policy
 from tests.support.storage import names_of, write_files
@@ -30,7 +31,7 @@ def test_what_is_spelled_out_is_not_left_out(tmp_path):
     write_files(tmp_path, ["a", "b.bak", *CLUTTER])
     assert names_of(tmp_path / "notes.txt") == names_of(tmp_path / "*.txt") == ["notes.txt"]
     assert names_of(tmp_path, include="*.txt") == ["notes.txt"]
-    assert names_of(tmp_path / "_*") == ["_SUCCESS", "_temporary/0/a"]
+    assert names_of(tmp_path / "_temporary*") == ["_temporary/0/a"]
     assert names_of(tmp_path, exclude="*.bak") == ["a"]
     assert names_of(tmp_path, exclude=[]) == sorted(["a", "b.bak", *CLUTTER])
 
@@ -73,7 +74,7 @@ def test_shard_spec(tmp_path):
     write_files(tmp_path, [*shards, "t-00000-of-00002.gz", shards[0] + ".srindex"])
     assert names_of(tmp_path / "t@3.gz") == shards
     (tmp_path / shards[1]).unlink()
-    with pytest.raises(FileNotFoundError, match=r"shard of t@3\.gz is missing.*t-00001-of-00003"):
+    with pytest.raises(FileNotFoundError, match=r"t@3\.gz has only 2 .*missing.*t-00001-of-00003"):
         names_of(tmp_path / "t@3.gz")
 
 
@@ -150,13 +151,16 @@ def test_would_list(tmp_path):
     write_files(tmp_path, ["in/a", "elsewhere/b"])
     (tmp_path / "in/link").symlink_to("../elsewhere")
     folder = Source(tmp_path / "in")
-    assert all(folder.would_list(tmp_path / name) for name in ("in", "in/out", "in/x/../y", "elsewhere/out"))
-    assert not any(folder.would_list(tmp_path / name) for name in ("in2", "in/_out", "."))
-    assert Source(tmp_path / "in/*.tfrecord").would_list(tmp_path / "in")
-    assert Source(tmp_path / "in/part-*-*").would_list(tmp_path / "in")
-    assert Source(tmp_path / "in", include="*.zz").would_list(tmp_path / "in/out")
-    assert not Source(tmp_path / "in/*.tfrecord").would_list(tmp_path / "in/out")
-    assert not Source(tmp_path / "in", exclude="out").would_list(tmp_path / "in/out")
+    assert all(
+        folder.would_list(tmp_path / name, SAMPLE_PARTS)
+        for name in ("in", "in/out", "in/x/../y", "elsewhere/out")
+    )
+    assert not any(folder.would_list(tmp_path / name, SAMPLE_PARTS) for name in ("in2", "in/.out", "."))
+    assert Source(tmp_path / "in/*.tfrecord").would_list(tmp_path / "in", SAMPLE_PARTS)
+    assert Source(tmp_path / "in/part-*-*").would_list(tmp_path / "in", SAMPLE_PARTS)
+    assert Source(tmp_path / "in", include="*.zz").would_list(tmp_path / "in/out", SAMPLE_PARTS)
+    assert not Source(tmp_path / "in/*.tfrecord").would_list(tmp_path / "in/out", SAMPLE_PARTS)
+    assert not Source(tmp_path / "in", exclude="out").would_list(tmp_path / "in/out", SAMPLE_PARTS)
 
 
 def test_what_can_be_read_only_once_cannot_be_given_twice(tmp_path):

@@ -18,10 +18,11 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.clouds import set_cloud_variables
+
 BUCKET = "streamrec-tests"
 ACCESS_KEY = "test-access-key"
 SECRET_KEY = "test-secret-key-5f1d"
-CLOUD_VARIABLES = ("AWS_", "GOOGLE_", "AZURE_", "SERVICE_ACCOUNT")
 
 _SERVICES = ("master", "volume", "filer", "s3")
 
@@ -43,15 +44,6 @@ def free_ports(count):
     return list(ports)
 
 
-def set_cloud_variables(monkeypatch, variables):
-    """Make `variables` the only cloud settings, so that no client looks for keys elsewhere."""
-    for name in list(os.environ):
-        if name.startswith(CLOUD_VARIABLES):
-            monkeypatch.delenv(name)
-    for name, value in variables.items():
-        monkeypatch.setenv(name, value)
-
-
 def s3_variables(endpoint):
     return {
         "AWS_ENDPOINT_URL": endpoint,
@@ -61,7 +53,7 @@ def s3_variables(endpoint):
     }
 
 
-def _wait_for(attempt, process, log):
+def wait_for(attempt, process, log):
     deadline = time.monotonic() + 240
     while True:
         try:
@@ -125,7 +117,7 @@ class S3Server:
         log = self.folder / "weed.log"
         with log.open("ab") as output:
             self._process = subprocess.Popen(command, stdout=output, stderr=output, cwd=self.folder)
-        _wait_for(self._probe, self._process, log)
+        wait_for(self._probe, self._process, log)
 
     def _probe(self):
         socket.create_connection(("127.0.0.1", int(self.endpoint.rpartition(":")[2])), 1).close()
@@ -183,7 +175,7 @@ class S3Mount:
             self._process = subprocess.Popen(
                 ["s3fs", BUCKET, self.root, "-f", "-o", ",".join(options)], stdout=output, stderr=output
             )
-        _wait_for((self.root / "probe").stat, self._process, log)
+        wait_for((self.root / "probe").stat, self._process, log)
 
     def kill(self):
         """SIGKILL, which leaves a mount point where every call gives ENOTCONN."""
