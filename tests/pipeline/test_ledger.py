@@ -7,6 +7,7 @@ import random
 import pytest
 
 import streamrec as sr
+from streamrec._options import Options
 from streamrec.ingestion._feed import RecordSource
 from tests.support.frames import flip, frames
 from tests.support.shards import ID, TIGHT, append_ids, ids_of, numbered, stored, write_ids, write_shards
@@ -20,7 +21,8 @@ class Runs:
 
     async def batches(self):
         self.stats = sr.Stats()
-        feed = RecordSource(self.source, ID, self.options)._feed(self.cursor, self.stats, self.options)
+        options = Options(**self.options)
+        feed = RecordSource(self.source, ID, options)._feed(self.cursor, self.stats, options)
         async with feed as stream:
             batches = [batch async for batch in stream]
         self.cursor = stored(batches[-1].cursor) if batches else self.cursor
@@ -123,7 +125,7 @@ async def test_bytes_are_known_by_their_content():
 async def test_bytes_that_arrive_after_the_listing_are_counted(tmp_path):
     (tmp_path / "a").touch()
     stats = sr.Stats()
-    async with RecordSource(tmp_path, ID, {})._feed(None, stats, {}) as batches:
+    async with RecordSource(tmp_path, ID, Options())._feed(None, stats, Options()) as batches:
         append_ids(tmp_path / "a", range(5))  # The file is listed, and no reader has had a turn yet.
         assert sum([batch.num_rows async for batch in batches]) == 5
     assert stats.stored_bytes_read == stats.stored_bytes == (tmp_path / "a").stat().st_size
