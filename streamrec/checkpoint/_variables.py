@@ -69,7 +69,7 @@ def _read_graph(catalog: Catalog) -> Any:
     with naming(OBJECT_GRAPH, catalog.path):
         if tensor.shape or not tensor.kind.is_string:
             raise CorruptError("the object graph is not one string")
-        nodes = parse(_proto.TrackableObjectGraph, stored[()], "the object graph").nodes
+        nodes = parse(_proto.TrackableObjectGraph, stored.item(), "the object graph").nodes
         if not nodes or not all(0 <= child.node_id < len(nodes) for node in nodes for child in node.children):
             raise CorruptError("the object graph lacks nodes that it refers to")
     return nodes

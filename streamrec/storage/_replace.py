@@ -12,7 +12,7 @@ import io
 import os
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
-from typing import IO, Protocol
+from typing import IO, Protocol, cast
 
 from streamrec.storage._urls import Location, is_url, join, parent
 
@@ -64,7 +64,7 @@ class Draft:
             self.file.close()  # Bucket mounts lose what is written to a file that was renamed while open.
             if _renamed(self._draft, self._target):
                 return open(self._target, "ab", buffering=0)
-            return _copied(self._draft, self._target).detach()
+            return cast("IO[bytes]", _copied(self._draft, self._target).detach())
 
     def discard(self) -> None:
         """Remove the draft, if it is still there."""
