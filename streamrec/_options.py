@@ -248,6 +248,9 @@ class Options:
     )
 
     # Writing to a sink.
+    create: bool = _row(
+        True, _BOOLEAN, "Begin a destination or state folder that has no commit yet.", "ingest"
+    )
     commit_interval: float | None = _row(
         10.0,
         _SECONDS_OR_ZERO.or_none(),

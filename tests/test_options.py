@@ -15,7 +15,15 @@ from streamrec import _threads
 from streamrec._options import TABLE, Options, names_in
 
 ID = {"id": sr.Fixed("int64")}
-INGEST_ARGUMENTS = {"sink", "decoder", "state", "start_from", "stop"}
+INGEST_ARGUMENTS = {
+    "sink",
+    "decoder",
+    "state",
+    "state_storage_options",
+    "start_from",
+    "start_from_storage_options",
+    "stop",
+}
 FUNCTIONS = {
     sr.read_records: (["read"], set()),
     sr.count_records: (["read"], set()),

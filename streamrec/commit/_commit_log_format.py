@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import base64
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from streamrec import _kernel
 from streamrec._errors import CursorError
+from streamrec.commit._destination import LOG_FOLDER, Checksum
 from streamrec.pipeline._cursor import Cursor
 
-VERSION = 1
+VERSION = 2
 FORMAT = re.compile(r"[a-z0-9]+(\.[a-z0-9]+)?")
 PART_NAME = re.compile(rf"part-(?P<number>[0-9]{{10}})-(?P<id>[0-9a-f]{{8}})\.(?P<format>{FORMAT.pattern})")
 SPOOL_NAME = re.compile(r"[0-9a-f]{16}\.spool")
@@ -27,16 +29,27 @@ class Unusable(Exception):
 
 
 class Intent(NamedTuple):
-    """A finished spool file that is to become a part."""
+    """A finished file that is to appear at `path`, which is relative to the destination.
 
+    It waits in the log's folder under the name `spool`. A direct upload has no spool, and `blank` is the
+    part without rows that takes its name if it is called off. `details` are for a table's own log.
+    """
+
+    path: str
     spool: str
     size: int
     crc32c: int
+    details: Mapping[str, Any] = {}
+    blank: bytes = b""
+
+    @property
+    def checksum(self) -> Checksum:
+        return Checksum(self.size, self.crc32c)
 
 
 @dataclass(frozen=True)
 class LogState:
-    """Everything that the first `entries` entries say. The last `len(intents)` parts may be unpublished."""
+    """Everything that the first `entries` entries say. The files of `intents` may be unpublished."""
 
     id: str = ""
     format: str = ""
@@ -45,14 +58,20 @@ class LogState:
     intents: tuple[Intent, ...] = ()
     schema: Mapping[str, Any] = field(default_factory=dict)
     columns: Mapping[str, Any] = field(default_factory=dict)
+    layout: Mapping[str, Any] = field(default_factory=dict)  # How the sink arranges the destination.
+    blanks: tuple[int, ...] = ()  # The numbers of the parts whose direct upload was called off.
     cursor: Cursor | None = None
+    proposed: Cursor | None = None  # It becomes `cursor` if the direct upload in `intents` arrives.
 
     def part_name(self, number: int) -> str:
         return f"part-{number:010d}-{self.id}.{self.format}"
 
-    def intended_parts(self) -> dict[str, Intent]:
-        first = self.parts - len(self.intents)
-        return {self.part_name(number): intent for number, intent in enumerate(self.intents, first)}
+
+def is_publishable(path: str) -> bool:
+    """Whether `path` stays inside a destination, and out of its logs."""
+    names = path.split("/")
+    is_plain = not {"", ".", ".."} & set(names) and not re.search(r"[\x00-\x1f\x7f\\\ud800-\udfff]", path)
+    return is_plain and names[0] not in (LOG_FOLDER, "_delta_log")
 
 
 def encode(state: LogState, since: LogState) -> bytes:
@@ -63,14 +82,20 @@ def encode(state: LogState, since: LogState) -> bytes:
         "format": state.format,
         "entries": state.entries,
         "parts": state.parts,
-        "intents": [intent._asdict() for intent in state.intents],
+        "intents": list(map(_intent_fields, state.intents)),
         "columns": {name: form for name, form in state.columns.items() if since.columns.get(name) != form},
     }
-    if state.schema != since.schema:
-        fields["schema"] = state.schema
-    moved = state.cursor is not since.cursor
-    cursor = state.cursor.to_json(since=since.cursor) if state.cursor is not None and moved else ""
-    return seal(f"{json.dumps(fields)}\n{cursor}".encode())
+    for name in ("schema", "layout", "blanks"):
+        if getattr(state, name) != getattr(since, name):
+            fields[name] = getattr(state, name)
+    cursor = state.cursor if state.proposed is None else state.proposed
+    text = "" if cursor is None or cursor is since.cursor else cursor.to_json(since=since.cursor)
+    return seal(f"{json.dumps(fields)}\n{text}".encode())
+
+
+def _intent_fields(intent: Intent) -> dict[str, Any]:
+    fields = intent._asdict() | {"blank": base64.b64encode(intent.blank).decode()}
+    return {name: value for name, value in fields.items() if value not in ("", {})}
 
 
 def seal(body: bytes) -> bytes:
@@ -95,11 +120,18 @@ def decode(data: bytes, since: LogState, entries: int, *, with_cursor: bool = Tr
             format=_typed(fields["format"], str),
             entries=_typed(fields["entries"], int),
             parts=_typed(fields["parts"], int),
-            intents=tuple(map(_intent, fields["intents"])),
             schema=_typed(fields.get("schema", dict(since.schema)), dict),
             columns={**since.columns, **fields["columns"]},
-            cursor=cursor,
+            layout=_typed(fields.get("layout", dict(since.layout)), dict),
+            blanks=tuple(_typed(number, int) for number in fields.get("blanks", since.blanks)),
         )
+        intents = fields["intents"]
+        if fields["version"] == 1:  # Each of its intents is one of the last parts.
+            numbered = enumerate(intents, state.parts - len(intents))
+            intents = [{**intent, "path": state.part_name(number)} for number, intent in numbered]
+        state = replace(state, intents=tuple(map(_intent, intents)), cursor=cursor)
+        if not all(intent.spool for intent in state.intents):
+            state = replace(state, cursor=since.cursor, proposed=cursor)
     except CursorError as error:
         raise Unusable(error.reason) from error
     except (ValueError, KeyError, TypeError, RecursionError) as error:
@@ -114,14 +146,21 @@ def _check(state: LogState, since: LogState, entries: int) -> None:
     # Recovery moves and deletes files by these names, so they must be ours.
     if not PART_NAME.fullmatch(state.part_name(state.parts)):
         raise Unusable("its id, format or number of parts is malformed")
-    if state.parts - len(state.intents) < since.parts:
+    if state.parts < since.parts:
         raise Unusable("it counts too few parts")
+    if len(state.intents) > 1 and not all(intent.spool for intent in state.intents):
+        raise Unusable("it has a direct upload beside other files")
 
 
 def _intent(fields: Any) -> Intent:
-    if not SPOOL_NAME.fullmatch(fields["spool"]):
-        raise ValueError(f"{fields['spool']!r} is not a spool file's name")
-    return Intent(fields["spool"], _typed(fields["size"], int), _typed(fields["crc32c"], int))
+    path, spool = _typed(fields["path"], str), _typed(fields.get("spool", ""), str)
+    if spool and not SPOOL_NAME.fullmatch(spool):
+        raise ValueError(f"{spool!r} is not a spool file's name")
+    if not is_publishable(path):
+        raise ValueError(f"{path!r} is not a path in the destination")
+    size, crc32c = _typed(fields["size"], int), _typed(fields["crc32c"], int)
+    details, blank = _typed(fields.get("details", {}), dict), base64.b64decode(fields.get("blank", ""))
+    return Intent(path, spool, size, crc32c, details, blank)
 
 
 def _typed(value: Any, kind: type) -> Any:

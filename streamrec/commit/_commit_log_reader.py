@@ -5,13 +5,15 @@ from __future__ import annotations
 import logging
 import os
 import re
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from streamrec._errors import SinkError, printable
 from streamrec.commit._commit_log_format import PART_NAME, LogState, Torn, Unusable, decode
+from streamrec.commit._delta_log import DeltaLog
 from streamrec.commit._destination import LOG_FOLDER, Destination, open_destination
 from streamrec.pipeline._cursor import Cursor
+from streamrec.storage._urls import beside
 
 _logger = logging.getLogger("streamrec")
 
@@ -25,8 +27,8 @@ class Loaded(NamedTuple):
     names: list[str]  # All files in the log's folder.
 
 
-def file_name(number: int, kind: str) -> str:
-    return f"{LOG_FOLDER}/{number:012d}.{kind}"
+def file_name(destination: Destination, number: int, kind: str) -> str:
+    return destination.in_log(f"{number:012d}.{kind}")
 
 
 def numbers(names: Iterable[str], kind: str | None = None) -> list[int]:
@@ -37,19 +39,19 @@ def numbers(names: Iterable[str], kind: str | None = None) -> list[int]:
 
 def load(destination: Destination, *, with_cursor: bool = True) -> Loaded:
     """Add up the log. A torn last entry is left out; any other damage raises SinkError."""
-    names = destination.names(LOG_FOLDER)
+    names = destination.names(destination.log_folder)
     while True:
         try:
             return _load(destination, names, with_cursor)
         except SinkError:
-            listed, names = numbers(names), destination.names(LOG_FOLDER)
+            listed, names = numbers(names), destination.names(destination.log_folder)
             if numbers(names) == listed:  # Otherwise a writer compacted the log under us.
                 raise
 
 
 def _load(destination: Destination, names: list[str], with_cursor: bool) -> Loaded:
     def apply(number: int, kind: str, since: LogState) -> LogState:
-        name = file_name(number, kind)
+        name = file_name(destination, number, kind)
         try:
             return decode(destination.read(name), since, number, with_cursor=with_cursor)
         except FileNotFoundError:
@@ -63,7 +65,7 @@ def _load(destination: Destination, names: list[str], with_cursor: bool) -> Load
             state = apply(number, "snapshot", state)
             break
         except Torn:
-            path = printable(destination.path_of(file_name(number, "snapshot")))
+            path = printable(destination.path_of(file_name(destination, number, "snapshot")))
             _logger.info("%s is not whole; using the generation before it", path)
     snapshot = state.entries
     last = max(numbers(names), default=0)
@@ -72,7 +74,7 @@ def _load(destination: Destination, names: list[str], with_cursor: bool) -> Load
             state = apply(number, "commit", state)
         except Torn as error:
             if number < last or number in numbers(names, "snapshot"):
-                raise _damaged(destination, file_name(number, "commit"), str(error)) from None
+                raise _damaged(destination, file_name(destination, number, "commit"), str(error)) from None
     return Loaded(state, snapshot, state.entries < last, names)
 
 
@@ -88,35 +90,68 @@ def unlogged_part(destination: Destination, name: str) -> SinkError:
     )
 
 
-def unpublished_parts(destination: Destination, state: LogState) -> set[str]:
-    """The names of the parts that are committed, and still wait in their spool files."""
-    intended = state.intended_parts().items()
-    return {name for name, intent in intended if destination.exists(f"{LOG_FOLDER}/{intent.spool}")}
+def unpublished(destination: Destination, state: LogState) -> set[str]:
+    """The paths of the last commit's files that may not be whole or final yet."""
+    return {
+        intent.path
+        for intent in state.intents
+        if not intent.spool or destination.exists(destination.in_log(intent.spool))
+    }
 
 
-def committed_parts(dest: str | os.PathLike[str]) -> list[str]:
+def writers(destination: Destination) -> list[str]:
+    """The folders in which the writers of a shared table keep their logs."""
+    return sorted(name for name in destination.names(LOG_FOLDER) if name.startswith("writer-"))
+
+
+def visible_parts(destination: Destination, folder: str = "") -> Iterator[tuple[str, re.Match[str]]]:
+    """The path and the parsed name of each file that is named like a part, in any partition."""
+    for name in destination.names(folder):
+        path = f"{folder}/{name}".lstrip("/")
+        if part := PART_NAME.fullmatch(name):
+            yield path, part
+        elif "=" in name:
+            yield from visible_parts(destination, path)
+
+
+def committed_parts(
+    dest: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None
+) -> list[str]:
     """The paths or URLs of the whole, committed parts in `dest`, in the order written.
 
-    It blocks, and is safe while a job writes. Parts that a consumer has removed are left out.
+    It blocks, and is safe while a job writes. Parts that a consumer has removed are left out. Of a Delta
+    table it gives the live files, which only the table's own tools may remove.
     """
-    destination = open_destination(dest)
+    destination = open_destination(dest, storage_options)
+    if "_delta_log" in destination.names():
+        return DeltaLog(destination).live_files()
     # Listed first, so that the log, which is read later, knows every part of the listing.
-    parts = list(filter(None, map(PART_NAME.fullmatch, sorted(destination.names()))))
+    parts = sorted(visible_parts(destination), key=lambda found: found[1][0])
     state = load(destination, with_cursor=False).state
-    unpublished = unpublished_parts(destination, state)
+    waiting = unpublished(destination, state)
     paths = []
-    for part in parts:
-        ours = part[0] == state.part_name(int(part["number"]))
-        if not state.entries or (ours and int(part["number"]) >= state.parts):
-            raise unlogged_part(destination, part[0])
-        if ours and part[0] not in unpublished:
-            paths.append(destination.path_of(part[0]))
+    for path, part in parts:
+        number = int(part["number"])
+        ours = part[0] == state.part_name(number)
+        if not state.entries or (ours and number >= state.parts):
+            raise unlogged_part(destination, path)
+        if ours and path not in waiting and number not in state.blanks:
+            paths.append(beside(destination.location, destination.path_of(path)))
     return paths
 
 
-def stored_cursor(dest: str | os.PathLike[str]) -> Cursor | None:
+def stored_cursor(
+    dest: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None
+) -> Cursor | None:
     """The cursor of the last commit in a destination or `state=` folder, or None before the first.
 
     It blocks, and is safe while a job writes.
     """
-    return load(open_destination(dest)).state.cursor
+    destination = open_destination(dest, storage_options)
+    state = load(destination).state
+    if not state.entries and destination.log_folder == LOG_FOLDER and (names := writers(destination)):
+        logs = ", ".join(destination.path_of(destination.in_log(name)) for name in names)
+        raise SinkError(
+            f"each of its writers has its own position, so name one: {logs}", path=destination.path
+        )
+    return state.cursor

@@ -9,7 +9,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from streamrec.commit._destination import CHUNK_SIZE, LOG_FOLDER, Destination, Spool
+from streamrec.commit._destination import CHUNK_SIZE, Destination, Spool
+from streamrec.commit._mount_memory import check_mounted, remember_mount
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
@@ -24,27 +25,25 @@ _SHARED_FILE_SYSTEMS = frozenset(
 
 class Folder(Destination):
     def __init__(self, path: str) -> None:
-        self.path = os.path.abspath(path)
+        self.path = self.location = os.path.abspath(path)
 
     def local_folder(self) -> str | None:
-        folder = self.path_of(LOG_FOLDER)
+        folder = self.path_of(self.log_folder)
         return None if _file_system(folder) in _SHARED_FILE_SYSTEMS else folder
 
     def prepare(self, *, create: bool) -> None:
-        folder = Path(self.path_of(LOG_FOLDER))
-        if folder.is_dir():
-            return
-        if not create:
+        if create:
+            if not self.names(self.log_folder):
+                check_mounted(self.path)
+            _make_folder(self.path_of(self.log_folder))
+            remember_mount(self.path)
+        elif not Path(self.path_of(self.log_folder)).is_dir():
             raise OSError(errno.ENOTCONN, "the destination has vanished; is it still mounted?", self.path)
-        new = [folder, *(parent for parent in folder.parents if not parent.exists())]
-        folder.mkdir(parents=True, exist_ok=True)
-        for made in new:
-            _sync_folder(str(made.parent))
 
     def names(self, folder: str = "") -> list[str]:
         try:
             return os.listdir(self.path_of(folder))
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return []
 
     def exists(self, name: str) -> bool:
@@ -62,13 +61,20 @@ class Folder(Destination):
         self._write(name, [data])
 
     def delete(self, name: str) -> None:
-        with contextlib.suppress(FileNotFoundError):
+        try:
             os.unlink(self.path_of(name))
+        except FileNotFoundError:
+            pass
+        except PermissionError as error:
+            reason = "a destination must allow deleting (mountpoint-s3 needs --allow-delete)"
+            raise PermissionError(error.errno, reason, self.path_of(name)) from None
 
     def spool(self, name: str, scratch_folder: str | None = None) -> Spool:
-        return _FileSpool(self.path_of(name))
+        return _FileSpool(name, self.path_of(name))
 
     def move(self, name: str, new_name: str) -> None:
+        if "/" in new_name and self.exists(name):  # Without its spool, this may be a bare mount point.
+            _make_folder(os.path.dirname(self.path_of(new_name)))
         try:
             os.rename(self.path_of(name), self.path_of(new_name))
         except OSError as error:
@@ -76,7 +82,7 @@ class Folder(Destination):
                 raise
             self._write(new_name, self.chunks(name))
         else:
-            _sync_folder(os.path.dirname(self.path_of(new_name)))
+            sync_path(os.path.dirname(self.path_of(new_name)))
 
     def _write(self, name: str, chunks: Iterable[bytes]) -> None:
         spool = self.spool(name)
@@ -96,8 +102,8 @@ class Folder(Destination):
 
 
 class _FileSpool(Spool):
-    def __init__(self, path: str) -> None:
-        super().__init__(open(path, "xb"))  # noqa: SIM115
+    def __init__(self, name: str, path: str) -> None:
+        super().__init__(name, open(path, "xb"))  # noqa: SIM115
         self._folder = os.path.dirname(path)
         self._sent = 0
 
@@ -114,7 +120,16 @@ class _FileSpool(Spool):
         # Some mounts upload at fsync and some at close, so both results count.
         _sync(self._file.fileno(), UNSUPPORTED)
         self._file.close()
-        _sync_folder(self._folder)
+        sync_path(self._folder)
+
+
+def _make_folder(path: str) -> None:
+    folder = Path(path)
+    if not folder.is_dir():
+        new = [folder, *(parent for parent in folder.parents if not parent.exists())]
+        folder.mkdir(parents=True, exist_ok=True)
+        for made in new:
+            sync_path(str(made.parent))
 
 
 def _sync(descriptor: int, harmless: frozenset[int]) -> None:
@@ -125,7 +140,8 @@ def _sync(descriptor: int, harmless: frozenset[int]) -> None:
             raise
 
 
-def _sync_folder(path: str) -> None:
+def sync_path(path: str) -> None:
+    """Make a folder's names, or a file that someone else wrote, durable."""
     with contextlib.suppress(PermissionError):  # Windows cannot open a folder.
         descriptor = os.open(path, os.O_RDONLY)
         try:

@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, TypeVar
 from streamrec._errors import SinkError
 from streamrec._threads import call_into, io_pool
 from streamrec.commit._commit_log import CommitLog
-from streamrec.commit._commit_log_reader import load, unpublished_parts
+from streamrec.commit._commit_log_reader import load, unpublished
+from streamrec.commit._delta_log import DELTA_FORMAT
 from streamrec.commit._destination import Destination
-from streamrec.commit._destination_lock import WriterLock
+from streamrec.commit._destination_lock import LockKind, WriterLock
 
 if TYPE_CHECKING:
     from streamrec.pipeline._cursor import Cursor
@@ -35,11 +36,11 @@ class LogThread:
         destination: Destination,
         format: str,
         *,
-        lease_only: bool = False,
+        lock: LockKind = "unfenced",
         lease_timeout: float = LEASE_TIMEOUT,
+        create: bool = True,
     ) -> None:
-        lock = WriterLock(destination, lease_only=lease_only, lease_timeout=lease_timeout)
-        self.log = CommitLog(destination, format, lock)
+        self.log = CommitLog(destination, format, WriterLock(destination, lock, lease_timeout), create=create)
         self._closing = threading.Event()
         self._calls: collections.deque[Callable[[], None]] = collections.deque()
         self._calls_lock = threading.Lock()
@@ -80,7 +81,7 @@ class LogThread:
 async def final_cursor(destination: Destination) -> Cursor:
     """Where the job into an old destination stopped, once every record before that is visible there."""
     state = (await io_pool.run(load, destination)).state
-    if await io_pool.run(unpublished_parts, destination, state):
+    if await io_pool.run(unpublished, destination, state) or (state.intents and state.format == DELTA_FORMAT):
         # Its job died inside a commit, and will not be run again to finish it.
         thread = LogThread(destination, state.format)
         try:

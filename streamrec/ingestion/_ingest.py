@@ -15,7 +15,7 @@ from typing import Any
 from streamrec._options import OnError, Options, takes_options
 from streamrec._stats import Stats
 from streamrec._threads import user_code_pool
-from streamrec.commit._destination import open_destination
+from streamrec.commit._destination import Destination, open_destination
 from streamrec.commit._log_thread import final_cursor
 from streamrec.decode._batch import Batch
 from streamrec.decode._choose import DecoderLike
@@ -25,6 +25,7 @@ from streamrec.ingestion._sink import LoggedSink, Sink, as_sink, is_async
 from streamrec.ingestion._state import SinkWithState
 from streamrec.pipeline._cursor import Cursor
 from streamrec.records._bundle import Skip
+from streamrec.storage._urls import as_url, is_url
 
 _POLL_SECONDS = 0.05
 
@@ -36,8 +37,11 @@ async def ingest(
     decoder: DecoderLike = None,
     *,
     state: str | os.PathLike[str] | None = None,
+    state_storage_options: Mapping[str, Any] | None = None,
     start_from: Cursor | str | os.PathLike[str] | None = None,
+    start_from_storage_options: Mapping[str, Any] | None = None,
     stop: StopEvent | None = None,
+    create: bool = True,
     commit_interval: float | None = 10.0,
     sink_timeout: float | None = 300.0,
     sink_retries: int | None = 8,
@@ -85,6 +89,8 @@ async def ingest(
 
     Args:
         state: A folder or URL that keeps the cursor for a sink that does not store it.
+        state_storage_options: The `storage_options` for `state`. Those of the source are not used for it.
+        start_from_storage_options: Those for `start_from`. By default, those of the sink or of `state`.
         commit_interval: The most seconds that a written row waits for its commit. None: no such limit.
         start_from: A cursor, or an old destination, to begin at if the sink has no commit yet.
         stop: An event. Once it is set, the job commits what it has written and returns.
@@ -110,31 +116,40 @@ async def ingest(
 
     name = getattr(sink, "__name__", type(sink).__name__)
     sink = as_sink(sink)
-    folder = None
+    output = None
     if isinstance(sink, LoggedSink):
         if state is not None:
             raise ValueError(f"{type(sink).__name__} keeps its cursor in its destination; leave out state")
-        name = folder = sink.destination
+        name, output = sink.destination, sink._destination
         if decoder is None and not isinstance(source, BatchSource):
             decoder = sink._default_decoder()
     elif state is not None:
-        destination = open_destination(state)
-        sink, folder = SinkWithState(sink, destination), destination.path
+        output = open_destination(state, state_storage_options)
+        sink = SinkWithState(sink, output, create=options.create)
+    if state is None and state_storage_options is not None:
+        raise ValueError(
+            "state_storage_options goes with state; a built-in sink takes its own storage_options"
+        )
+    if start_from_storage_options is None and output is not None:
+        start_from_storage_options = as_url(output.location).options if is_url(output.location) else None
+    old = (
+        open_destination(origin, start_from_storage_options)
+        if isinstance(origin, str | os.PathLike)
+        else origin
+    )
     if not isinstance(source, BatchSource):
         source = RecordSource(source, decoder, options)
     elif decoder is not None:
         raise TypeError("this source gives batches, so it takes no decoder")
 
     async def first_cursor() -> Cursor | None:
-        if origin is None or isinstance(origin, Cursor):
-            return origin
-        return await final_cursor(open_destination(origin))
+        return await final_cursor(old) if isinstance(old, Destination) else old
 
     job = Job(
         source=source,
         sink=sink,
         name=name,
-        folder=folder,
+        folder=None if output is None else output.location,
         options=options,
         stats=Stats() if options.stats is None else options.stats,
         first_cursor=first_cursor,
@@ -144,6 +159,9 @@ async def ingest(
         retries=options.sink_retries,
     )
     with sink._reserved() if isinstance(sink, LoggedSink) else contextlib.nullcontext():
+        if isinstance(sink, LoggedSink):
+            schema = source._describe() if isinstance(source, RecordSource) else None
+            job.options = sink._begin_job(options, schema, has_origin=origin is not None)
         await job.run()
     return job.stats
 
@@ -155,8 +173,11 @@ def ingest_blocking(
     decoder: DecoderLike = None,
     *,
     state: str | os.PathLike[str] | None = None,
+    state_storage_options: Mapping[str, Any] | None = None,
     start_from: Cursor | str | os.PathLike[str] | None = None,
+    start_from_storage_options: Mapping[str, Any] | None = None,
     stop: threading.Event | None = None,
+    create: bool = True,
     commit_interval: float | None = 10.0,
     sink_timeout: float | None = 300.0,
     sink_retries: int | None = 8,

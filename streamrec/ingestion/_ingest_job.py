@@ -19,6 +19,7 @@ from streamrec._threads import io_pool
 from streamrec.ingestion._sink import BatchRefused, Sink, SinkContext
 from streamrec.pipeline._cursor import Cursor
 from streamrec.storage._retry import backoff
+from streamrec.storage._urls import display
 
 if TYPE_CHECKING:
     from streamrec._options import Options
@@ -145,7 +146,7 @@ class Job:
             raise _SinkFailed(error) from None
         if is_listed:
             reason = "the source would list the files written here, and read them back; write somewhere else"
-            raise SinkError(reason, path=folder)
+            raise SinkError(reason, path=display(folder))
 
     def _reopened(self, stored: object) -> None:
         if not isinstance(stored, Cursor | None):

@@ -13,6 +13,8 @@ from streamrec._errors import Error, SinkError
 from streamrec.storage._retry import is_retryable
 
 if TYPE_CHECKING:
+    from streamrec._options import Options
+    from streamrec.commit._destination import Destination
     from streamrec.decode._batch import Batch
     from streamrec.pipeline._cursor import Cursor
 
@@ -80,6 +82,7 @@ class LoggedSink(Sink):
     """A sink with a commit log of its own, in the folder `destination`."""
 
     destination: str
+    _destination: Destination
     _is_reserved = False
 
     @contextlib.contextmanager
@@ -92,6 +95,13 @@ class LoggedSink(Sink):
             yield
         finally:
             self._is_reserved = False
+
+    def _begin_job(self, options: Options, schema: Mapping[str, Any] | None, *, has_origin: bool) -> Options:
+        """Learn a job's options, and return those to read with. `schema` is None unless it reads records.
+
+        `has_origin` says whether the job was told where to begin.
+        """
+        return options
 
     def _default_decoder(self) -> Any:
         """The decoder to use when the job names none."""

@@ -17,9 +17,9 @@ if TYPE_CHECKING:
 class SinkWithState(Sink):
     """Stores the cursor after each commit of another sink. A crash between the two repeats records."""
 
-    def __init__(self, sink: Sink, state: Destination) -> None:
+    def __init__(self, sink: Sink, state: Destination, *, create: bool = True) -> None:
         self._sink = sink
-        self._thread = LogThread(state, "state")
+        self._thread = LogThread(state, "state", create=create)
         self._log_failure: OSError | None = None
 
     async def open(self, context: SinkContext) -> Cursor | None:

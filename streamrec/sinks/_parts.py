@@ -3,60 +3,46 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import inspect
 import json
 import os
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypedDict
+from typing import Any, TypedDict, get_args
 
 import numpy as np
 
 from streamrec._checks import integer, refuse_unknown, seconds
 from streamrec._errors import SinkError
+from streamrec._options import Options
 from streamrec._threads import compute_pool
 from streamrec.commit._commit_log import CommitLog
-from streamrec.commit._commit_log_format import Intent
-from streamrec.commit._destination import LOG_FOLDER, Spool, open_destination
+from streamrec.commit._destination import Spool, open_destination
+from streamrec.commit._destination_lock import LockKind
 from streamrec.commit._log_thread import LEASE_TIMEOUT, LogThread
 from streamrec.decode._batch import Batch
 from streamrec.decode._columns import Bytes, Ragged, Strings
 from streamrec.ingestion._sink import LoggedSink, SinkContext
 from streamrec.pipeline._cursor import Cursor
+from streamrec.sinks._drafts import Drafts, PartEncoder
 from streamrec.sinks._forms import Form
-from streamrec.sinks._schema import ColumnSet, check_schema, join_rows, stored_forms
+from streamrec.sinks._partitions import Partition, Partitioning
+from streamrec.sinks._schema import ColumnSet, check_schema, declared_columns, join_rows, stored_forms
 
 PART_SIZE = 256 << 20
 CHUNK_SIZE = 16 << 20  # Rows are encoded this many bytes at a time: one row group, in Parquet.
 _CHUNK_COLUMNS = 50_000  # Each column of each batch is an object, which outweighs a few rows.
+MAX_OPEN_PARTITIONS = 64
+_FILES_PER_COMMIT = 1000
 
 
 class PartOptions(TypedDict, total=False):
     part_size: int
-    lock: Literal["auto", "lease"]
+    lock: LockKind
     lease_timeout: float
     spool_dir: str | os.PathLike[str] | None
-
-
-class PartEncoder(ABC):
-    """Writes one part into a spool, on a thread."""
-
-    def accepts(self, chunk: Batch) -> bool:
-        """Whether `chunk` can go into the same part as the earlier ones."""
-        return True
-
-    @abstractmethod
-    def add(self, chunk: Batch) -> None: ...
-
-    @abstractmethod
-    def finish(self) -> None:
-        """Write the rest. The spool stays open."""
-
-    @abstractmethod
-    def discard(self) -> None:
-        """Free what this encoder holds."""
+    storage_options: Mapping[str, Any] | None
 
 
 class PartSink(LoggedSink):
@@ -68,24 +54,28 @@ class PartSink(LoggedSink):
         format: str,
         *,
         part_size: int = PART_SIZE,
-        lock: Literal["auto", "lease"] = "auto",
+        lock: LockKind = "auto",
         lease_timeout: float = LEASE_TIMEOUT,
         spool_dir: str | os.PathLike[str] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
         **unknown: object,
     ) -> None:
         known = {*inspect.signature(type(self)).parameters, *PartOptions.__annotations__} - {"options"}
         refuse_unknown(unknown, known, type(self).__name__)
         if not isinstance(spool_dir, str | os.PathLike | None):
             raise TypeError(f"spool_dir must be a local folder, not {spool_dir!r}")
-        if lock not in ("auto", "lease"):
-            raise ValueError(f"lock must be 'auto' or 'lease', not {lock!r}")
-        self._destination = open_destination(dest)
+        if lock not in get_args(LockKind):
+            raise ValueError(f"lock must be 'auto', 'lease' or 'unfenced', not {lock!r}")
+        self._destination = open_destination(dest, storage_options)
         self.destination = self._destination.path
         self._format = format
         self._part_size = integer("part_size", part_size, 1)
-        self._lease_only = lock == "lease"
+        self._lock = lock
         self._lease_timeout = seconds("lease_timeout", lease_timeout)
         self._spool_dir = None if spool_dir is None else os.fsdecode(spool_dir)
+        self._partitioning = Partitioning(None, self.destination, takes_empty=True)
+        self._max_open_partitions = MAX_OPEN_PARTITIONS
+        self._may_create = True
         self._job: _Job | None = None
 
     async def open(self, context: SinkContext) -> Cursor | None:
@@ -93,10 +83,13 @@ class PartSink(LoggedSink):
             thread = LogThread(
                 self._destination,
                 self._format,
-                lease_only=self._lease_only,
+                lock=self._lock,
                 lease_timeout=self._lease_timeout,
+                create=self._may_create,
             )
-            self._job = _Job(thread, _Parts(self, thread.log))
+            self._job = _Job(
+                thread, Drafts(thread.log, self._encoder, self._spool_dir, self._max_open_partitions)
+            )
         job = self._job
         job.schema = json.loads(json.dumps(dict(context.schema)))
         await self.abort()
@@ -104,6 +97,7 @@ class PartSink(LoggedSink):
         state = job.thread.log.state
         if state.parts:
             check_schema(state.schema, job.schema, self.destination)
+        job.layout, job.is_checked = await job.thread.run(self._layout, job.thread.log), False
         forms = stored_forms(state, self.destination)
         job.columns = ColumnSet(forms, self.destination, self._check_columns)
         await job.thread.run(self._before_publishing, forms)
@@ -123,13 +117,14 @@ class PartSink(LoggedSink):
             await self._encode_chunk(job)
 
     def wants_commit(self) -> bool:
-        return self._open_job().part_size >= self._part_size
+        job = self._open_job()
+        return job.part_size >= self._part_size or len(job.drafts.files) >= _FILES_PER_COMMIT
 
     async def commit(self, cursor: Cursor) -> None:
         job = self._open_job()
         await self._encode_chunk(job)
         await job.encoded()
-        await job.thread.run(job.parts.commit, cursor, job.schema, job.columns.forms)
+        await job.thread.run(self._commit, job, cursor, job.columns.forms)
         job.part_size = 0
 
     async def abort(self) -> None:
@@ -150,6 +145,19 @@ class PartSink(LoggedSink):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.destination!r})"
 
+    def _begin_job(self, options: Options, schema: Mapping[str, Any] | None, *, has_origin: bool) -> Options:
+        self._may_create = options.create
+        return (
+            options
+            if schema is None
+            else self._partitioning.reading_folders(options, declared_columns(schema))
+        )
+
+    async def _attach(self, path: str, content: bytes) -> None:
+        """Add a file to the coming commit, at a new `path` under the destination."""
+        job = self._open_job()
+        await job.thread.run(job.drafts.attach, path, content)
+
     def _open_job(self) -> _Job:
         if self._job is None:
             raise SinkError("this sink is not open", path=self.destination)
@@ -158,15 +166,46 @@ class PartSink(LoggedSink):
     async def _encode_chunk(self, job: _Job) -> None:
         """Join the gathered batches while the chunk before is still being encoded, then hand them on."""
         if job.chunk:
-            joined = await compute_pool.run(self._join, job.chunk, job.columns.forms)
+            joined = await compute_pool.run(self._pieces, job.chunk, job.columns.forms)
             job.chunk, job.chunk_size = [], 0
             await job.encoded()
-            job.encoding = job.thread.run(job.parts.add, joined)
+            job.encoding = job.thread.run(job.drafts.add, joined)
+
+    def _pieces(self, batches: Sequence[Batch], forms: Mapping[str, Form]) -> list[tuple[Partition, Batch]]:
+        return [piece for chunk in self._join(batches, forms) for piece in self._partitioning.split(chunk)]
+
+    def _commit(self, job: _Job, cursor: Cursor, forms: Mapping[str, Form]) -> None:
+        log, columns = job.thread.log, {name: form.to_json() for name, form in forms.items()}
+        has_changed = columns != log.state.columns
+        if forms and (has_changed or not job.is_checked):
+            self._before_committing(log, forms)
+            job.is_checked = True
+        files = job.drafts.take()
+        log.commit(cursor, files, schema=job.schema, columns=columns, layout=job.layout)
+        if has_changed:
+            self._before_publishing(forms)
+        log.publish()
+        if files:
+            self._after_publishing(log)
 
     # What follows is for each format to change.
 
     def _admit(self, batch: Batch, columns: ColumnSet, schema: Mapping[str, Any]) -> Batch:
-        return columns.admit(_tensor_rows(batch) if is_checkpoint(schema) else batch)
+        batch = _tensor_rows(batch) if is_checkpoint(schema) else batch
+        return columns.admit(
+            self._partitioning.admit(batch, columns.forms) if self._partitioning.names else batch
+        )
+
+    def _layout(self, log: CommitLog) -> dict[str, Any]:
+        """What the log is to say of how the destination is arranged. Raises SinkError if it is otherwise."""
+        stored, names = log.state.layout.get("partition_by", []), self._partitioning.names
+        if log.state.parts and stored != names:
+            raise SinkError(
+                f"it was written with partition_by={stored}, not {names}. To change that, write to a new"
+                " destination with start_from (--start-from) set to this one",
+                path=self.destination,
+            )
+        return {"partition_by": names} if names else {}
 
     def _check_columns(self, forms: Mapping[str, Form]) -> None:
         """Raise BatchRefused if the format cannot hold these columns together."""
@@ -176,6 +215,12 @@ class PartSink(LoggedSink):
 
     @abstractmethod
     def _encoder(self, spool: Spool) -> PartEncoder: ...
+
+    def _before_committing(self, log: CommitLog, forms: Mapping[str, Form]) -> None:
+        """Called on the thread before a job's first commit, and before each that changes columns."""
+
+    def _after_publishing(self, log: CommitLog) -> None:
+        """Called on the thread after a commit that had files."""
 
     def _before_publishing(self, forms: Mapping[str, Form]) -> None:
         """Called on the thread when a job opens, and between a commit that changes columns and its parts."""
@@ -200,61 +245,12 @@ def _tensor_rows(batch: Batch) -> Batch:
     return Batch(columns, len(arrays))
 
 
-class _Parts:
-    """The parts of the coming commit. Only the log's thread touches it."""
-
-    def __init__(self, sink: PartSink, log: CommitLog) -> None:
-        self._sink = sink
-        self._log = log
-        self._finished: list[Intent] = []
-        self._spools: dict[str, Spool] = {}
-        self._encoder: PartEncoder | None = None
-
-    def add(self, chunks: list[Batch]) -> None:
-        for chunk in chunks:
-            if self._encoder is not None and not self._encoder.accepts(chunk):
-                self._finish_part()
-            if self._encoder is None:
-                name, spool = self._log.new_spool(self._sink._spool_dir)
-                self._spools[name] = spool
-                self._encoder = self._sink._encoder(spool)
-            self._encoder.add(chunk)
-
-    def commit(self, cursor: Cursor, schema: Mapping[str, Any], forms: Mapping[str, Form]) -> None:
-        self._finish_part()
-        # From here on the log may name the spools, so only recovery may remove them.
-        intents, self._finished, self._spools = self._finished, [], {}
-        columns, before = {name: form.to_json() for name, form in forms.items()}, self._log.state.columns
-        self._log.commit(cursor, intents, schema=schema, columns=columns)
-        if columns != before:
-            self._sink._before_publishing(forms)
-        self._log.publish()
-
-    def discard(self) -> None:
-        encoder, spools = self._encoder, self._spools
-        self._encoder, self._spools, self._finished = None, {}, []
-        # Storage may be failing. What cannot be removed now goes when the log is next opened.
-        if encoder is not None:
-            with contextlib.suppress(OSError, ValueError):
-                encoder.discard()
-        for name, spool in spools.items():
-            with contextlib.suppress(OSError):
-                spool.close()
-            with contextlib.suppress(OSError):
-                self._log.destination.delete(f"{LOG_FOLDER}/{name}")
-
-    def _finish_part(self) -> None:
-        if self._encoder is not None:
-            self._encoder.finish()
-            self._encoder = None
-            name, spool = next(reversed(self._spools.items()))
-            self._finished.append(Intent(name, *spool.finish()))
-
-
 @dataclass
 class _Job:
     thread: LogThread
-    parts: _Parts
+    drafts: Drafts
+    layout: Mapping[str, Any] = field(default_factory=dict)
+    is_checked: bool = False
     schema: Mapping[str, Any] = field(default_factory=dict)
     columns: ColumnSet = field(init=False)
     chunk: list[Batch] = field(default_factory=list)
@@ -271,4 +267,4 @@ class _Job:
         if self.encoding is not None and not self.encoding.cancel():
             self.encoding.exception()  # Seen: its rows are being dropped anyway.
         self.chunk, self.chunk_size, self.part_size, self.encoding = [], 0, 0, None
-        return self.thread.run(self.parts.discard)
+        return self.thread.run(self.drafts.discard)

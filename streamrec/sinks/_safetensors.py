@@ -14,8 +14,9 @@ import numpy as np
 from streamrec.commit._destination import CHUNK_SIZE, Spool
 from streamrec.decode._batch import Batch
 from streamrec.ingestion._sink import BatchRefused
+from streamrec.sinks._drafts import PartEncoder
 from streamrec.sinks._forms import Form, form_of
-from streamrec.sinks._parts import PartEncoder, PartOptions, PartSink, is_checkpoint
+from streamrec.sinks._parts import PartOptions, PartSink, is_checkpoint
 from streamrec.sinks._safetensors_layout import Tensor, column_map, tensors_of
 from streamrec.sinks._schema import ColumnSet
 
@@ -28,8 +29,10 @@ class Safetensors(PartSink):
     Args:
         part_size: Commit once this many bytes of columns have been written. The default is 256 MiB.
         lock: "auto" takes `flock` on a local disk and a lease elsewhere; "lease" always takes a lease.
+            "unfenced" is "auto" that also accepts an object store without conditional writes.
         lease_timeout: Seconds after which a silent writer's lease may be taken over.
         spool_dir: A local folder for unfinished parts, when `dest` is a mount or a bucket.
+        storage_options: The endpoint, region and credentials for `dest`, when it is a URL.
     """
 
     def __init__(self, dest: str | os.PathLike[str], **options: Unpack[PartOptions]) -> None:

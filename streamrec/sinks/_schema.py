@@ -18,6 +18,11 @@ from streamrec.sinks._forms import Form, form_of
 _SPEC_GROUPS = ("features", "context", "sequence")
 
 
+def declared_columns(schema: Mapping[str, Any]) -> set[str]:
+    """The columns that a decoder's spec names."""
+    return {name for group in _SPEC_GROUPS for name in schema.get(group) or ()}
+
+
 def stored_forms(state: LogState, path: str) -> dict[str, Form]:
     try:
         return {name: Form.from_json(fields) for name, fields in state.columns.items()}
@@ -26,10 +31,11 @@ def stored_forms(state: LogState, path: str) -> dict[str, Form]:
 
 
 def check_schema(stored: Mapping[str, Any], schema: Mapping[str, Any], path: str) -> None:
-    """Raise SinkError unless `schema` is `stored` with features added."""
+    """Raise SinkError unless `schema` is `stored` with features added or made optional."""
     if differences := list(_differences(stored, schema)):
         raise SinkError(
-            f"it was written with another schema: {'; '.join(differences)}. Only adding columns is accepted."
+            f"it was written with another schema: {'; '.join(differences)}. Only adding columns,"
+            " adding a default and making a feature Nullable are accepted."
             " To change more, write to a new destination with start_from (--start-from) set to this one",
             path=path,
         )
@@ -48,10 +54,21 @@ def _differences(stored: Mapping[str, Any], schema: Mapping[str, Any]) -> Iterat
             for name, spec in old.items():
                 if name not in new:
                     yield f"{name!r} is missing"
-                elif new[name] != spec:
+                elif not _may_follow(spec, new[name]):
                     yield f"{name!r} was {_show(spec)} and is now {_show(new[name])}"
         else:
             yield "it had no spec and now has one" if old is None else "it had a spec and now has none"
+
+
+def _may_follow(old: Any, new: Any) -> bool:
+    """Whether two specs differ only in what a record that lacks the feature gets: a default, or a null."""
+    if not isinstance(old, dict) or not isinstance(new, dict):
+        return bool(old == new)
+    if old.get("spec") == "Fixed" and new.get("spec") == "Nullable":
+        old, new = {**old, "default": None}, {**new, "spec": "Fixed"}
+    if old.get("default") is None:
+        old, new = {**old, "default": None}, {**new, "default": None}
+    return bool(old == new)
 
 
 def _show(value: Any) -> str:

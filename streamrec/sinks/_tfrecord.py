@@ -13,8 +13,9 @@ from streamrec.decode._encode import check_values, encode_examples
 from streamrec.ingestion._sink import BatchRefused
 from streamrec.records._codecs import normalize_compression
 from streamrec.records._writer import RecordWriter
+from streamrec.sinks._drafts import PartEncoder
 from streamrec.sinks._forms import Form
-from streamrec.sinks._parts import PartEncoder, PartOptions, PartSink, is_checkpoint
+from streamrec.sinks._parts import PartOptions, PartSink, is_checkpoint
 from streamrec.sinks._schema import ColumnSet
 
 _FORMATS = {"none": "tfrecord", "gzip": "tfrecord.gz", "zlib": "tfrecord.zz", "zstd": "tfrecord.zst"}

@@ -8,16 +8,22 @@ from streamrec._errors import SinkError
 from streamrec.commit._commit_log import CommitLog
 from streamrec.commit._commit_log_format import LogState, decode, encode, seal
 from streamrec.commit._commit_log_reader import file_name, load
+from streamrec.commit._delta_log import DELTA_FORMAT
 from streamrec.commit._destination import Destination
 from streamrec.sinks._schema import check_schema, stored_forms
 
-_FIXTURES = Path(__file__).parents[1] / "fixtures" / "sinks-v1"
+_FIXTURES = Path(__file__).parents[1] / "fixtures"
 _SEPARATOR = b"\n--\n"
-_LOCK = Mock(spec=["acquire", "check", "is_certain"], acquire=lambda _: None, check=lambda: None)
+_LOCK = Mock(
+    spec=["acquire", "release", "check", "is_certain"],
+    release=lambda: None,
+    acquire=lambda _: None,
+    check=lambda: None,
+)
 
 
 class Memory(Destination):
-    path = "memory"
+    path = location = "memory"
 
     def __init__(self, files):
         self.files = files
@@ -37,11 +43,12 @@ class Memory(Destination):
         yield self.files[name]
 
     def create(self, name, data):
-        assert name not in self.files
+        if name in self.files:
+            raise FileExistsError(name)
         self.files[name] = data
 
     def delete(self, name):
-        assert name.startswith(("_streamrec/", "part-")) and ".." not in name
+        assert not {"", ".."} & set(name.split("/"))
         self.files.pop(name, None)
 
     def spool(self, name, scratch_folder):
@@ -56,13 +63,15 @@ def check(data):
     files = {}
     for piece in data.split(_SEPARATOR):
         if len(piece) >= 2:
-            name = file_name(piece[1], "snapshot" if piece[0] & 1 else "commit")
+            name = file_name(Memory({}), piece[1], "snapshot" if piece[0] & 1 else "commit")
             files[name] = piece[2:] if piece[0] & 2 else seal(piece[2:])
     destination = Memory(files)
     try:
         state = load(destination).state
         if state.entries:
             assert decode(encode(state, LogState()), LogState(), state.entries).cursor == state.cursor
+        if state.format == DELTA_FORMAT:  # Its recovery needs a real table.
+            return
         log = CommitLog(destination, state.format, _LOCK)
         log.open(threading.Event())
         after = load(destination)
@@ -75,9 +84,9 @@ def check(data):
 
 
 def seeds():
-    for folder in sorted(_FIXTURES.glob("*/_streamrec")):
+    for folder in sorted(_FIXTURES.glob("sinks-v*/*/_streamrec")):
         yield _SEPARATOR.join(
             bytes([path.suffix == ".snapshot", int(path.stem)]) + path.read_bytes().partition(b"\n")[2]
             for path in sorted(folder.glob("0*"))
-            if path.suffix != ".spool"
+            if path.suffix in (".commit", ".snapshot")
         )

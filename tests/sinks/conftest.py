@@ -1,6 +1,7 @@
 import pytest
 
 from streamrec.ingestion import _ingest_job
+from streamrec.storage import _upload
 from tests.support.mock_bucket import bucket  # noqa: F401
 from tests.support.sinks import FORMATS, append
 
@@ -26,3 +27,4 @@ def dest(tmp_path):
 @pytest.fixture(autouse=True)
 def quick_retries(monkeypatch):
     monkeypatch.setattr(_ingest_job, "backoff", lambda attempt: 0.002 * min(attempt, 25))
+    monkeypatch.setattr(_upload, "backoff", lambda attempt: 0.002 * attempt)

@@ -87,9 +87,13 @@ async def test_a_log_that_is_behind_its_parts_is_refused(source, dest, kept):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "newer streamrec"),
+        ({"version": 3}, "newer streamrec"),
         ({"id": "00000000"}, "another log"),
-        ({"parts": 9, "intents": [{"spool": "../keep", "size": 1, "crc32c": 1}]}, "malformed"),
+        ({"parts": 9, "intents": [{"path": "a", "spool": "../keep", "size": 1, "crc32c": 1}]}, "malformed"),
+        (
+            {"intents": [{"path": "../keep", "spool": "0" * 16 + ".spool", "size": 1, "crc32c": 1}]},
+            "malformed",
+        ),
     ],
 )
 async def test_a_whole_last_entry_is_never_taken_for_torn(source, dest, change, message):
@@ -212,3 +216,22 @@ async def test_a_state_folder_of_version_1_is_continued(tmp_path):
 
     await sr.ingest(tmp_path / "in", sink, FEATURES, state=tmp_path / "state")
     assert seen == list(range(25, 30))
+
+
+@pytest.mark.parametrize("kind", ["parquet", "delta", "direct"])
+async def test_a_destination_of_version_2_is_continued(tmp_path, kind):
+    """Each holds the records 0 to 19, and a commit of 20 to 24 that is half published or only proposed."""
+    shutil.copytree(FIXTURES.with_name("sinks-v2"), tmp_path, dirs_exist_ok=True)
+    source, dest = append(tmp_path / "in" / "a.tfrecord", range(25, 30)).parent, tmp_path / kind
+    if kind == "direct":
+        await run(source, "tfrecord", dest, sink_options={"compression": "gzip"})
+        assert visible_ids(dest) == list(range(30)) and len(list(dest.glob("part-*"))) == 4
+        assert len(sr.sinks.committed_parts(dest)) == 2
+    else:
+        pytest.importorskip("pyarrow" if kind == "parquet" else "deltalake", reason="needs an extra")
+        options = {
+            "sink_options": {"partition_by": "odd"},
+            "transform": lambda b: {**b, "odd": b["id"] % 2 == 1},
+        }
+        assert (await run(source, kind, dest, **options)).records == 5
+    assert sorted(committed_ids(dest)) == list(range(30))

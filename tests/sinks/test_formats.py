@@ -14,7 +14,17 @@ import streamrec as sr
 from streamrec.pipeline._cursor import sequence_cursor
 from streamrec.sinks import _parts
 from tests.support.frames import frames
-from tests.support.sinks import FEATURES, append, committed_ids, example, make_sink, payloads_in, run, tree
+from tests.support.sinks import (
+    FEATURES,
+    append,
+    committed_ids,
+    duckdb_connection,
+    example,
+    make_sink,
+    payloads_in,
+    run,
+    tree,
+)
 
 pytestmark = pytest.mark.anyio
 
@@ -199,7 +209,7 @@ async def test_a_feature_that_changes_kind_is_refused_after_the_good_rows(format
     ("decoder", "message"),
     [
         ({"id": sr.Fixed("int32")}, r"'id' was Fixed\(dtype=\"int64\".* is now Fixed\(dtype=\"int32\""),
-        ({"id": sr.Fixed("int64", default=0)}, "default=0"),
+        ({"id": sr.Fixed("int64", (1,), default=0)}, "default=0"),
         ({"other": sr.VarLen("int64")}, "'id' is missing"),
         (None, "it had a spec and now has none"),
         (sr.Payloads(), 'the decoder was "example" and is now "payloads"'),
@@ -211,6 +221,47 @@ async def test_any_other_change_of_spec_is_refused(source, dest, decoder, messag
     with pytest.raises(sr.SinkError, match=message):
         await sr.ingest(source, sr.sinks.Safetensors(dest), decoder)
     assert tree(dest) == before
+
+
+@pytest.mark.parametrize(
+    ("spec", "absent"),
+    [(sr.Fixed("int64", default=7), 7), (sr.Nullable("int64"), None)],
+    ids=["default", "Nullable"],
+)
+async def test_a_feature_may_become_optional(tmp_path, dest, spec, absent):
+    parquet = pytest.importorskip("pyarrow.parquet", reason="needs the arrow extra")
+    source = append(append(tmp_path / "in.tfrecord", [0], score=1), [1])
+    with pytest.raises(sr.DecodeError):
+        await sr.ingest(source, sr.sinks.Parquet(dest), FEATURES | {"score": sr.Fixed("int64")})
+    await sr.ingest(source, sr.sinks.Parquet(dest), FEATURES | {"score": spec})
+    assert parquet.read_table(dest).to_pydict() == {"id": [0, 1], "score": [1, absent]}
+    with pytest.raises(sr.SinkError, match="'score' was"):
+        await sr.ingest(source, sr.sinks.Parquet(dest), FEATURES | {"score": sr.Fixed("int64", default=8)})
+
+
+@pytest.mark.parametrize("partition_by", [None, "id"])
+async def test_the_readers_of_the_manual_find_every_row_and_column(tmp_path, dest, partition_by):
+    parquet = pytest.importorskip("pyarrow.parquet", reason="needs the arrow extra")
+    pandas, polars = pytest.importorskip("pandas"), pytest.importorskip("polars")
+    source = append(tmp_path / "in.tfrecord", [0, 1], early=1, late=2)
+    features = FEATURES | {"early": sr.Fixed("int64")}
+    await sr.ingest(source, sr.sinks.Parquet(dest, partition_by=partition_by), features, limit=1)
+    pattern = f"{dest}/**/*.parquet"
+    assert polars.scan_parquet(pattern, hive_partitioning=True).collect().to_dicts() == [
+        {"id": 0, "early": 1}
+    ]
+    features["late"] = sr.Fixed("int64")
+    await sr.ingest(source, sr.sinks.Parquet(dest, partition_by=partition_by), features)
+    schema, rows = (
+        sr.sinks.arrow_schema(dest),
+        [{"id": 0, "early": 1, "late": None}, {"id": 1, "early": 1, "late": 2}],
+    )
+    assert parquet.read_table(dest, schema=schema).to_pylist() == rows
+    assert pandas.read_parquet(dest, schema=schema)["late"].sum() == 2
+    options = {"hive_partitioning": True, "schema": polars.Schema(schema), "missing_columns": "insert"}
+    assert polars.scan_parquet(pattern, **options).collect().to_dicts() == rows
+    query = f"SELECT id, late FROM read_parquet('{pattern}', union_by_name = true) ORDER BY id"
+    assert duckdb_connection().sql(query).fetchall() == [(0, None), (1, 2)]
 
 
 async def test_a_wrong_first_spec_does_not_bind_the_destination(source, dest):

@@ -122,7 +122,8 @@ sys.stdin.read()
 async def test_a_silent_writers_lease_runs_out(source, dest, content, lock):
     fields = json.loads(LEASE_FIXTURE.read_text())
     if content == "clock ahead":
-        fields |= {"expires": time.time() + 1e6, "timeout": 0.2}
+        fields["expires"] = time.time() + 1e6
+    fields["timeout"] = 0.2
     (dest / "_streamrec").mkdir(parents=True)
     (dest / "_streamrec" / LEASE_FIXTURE.name).write_text("" if content == "torn" else json.dumps(fields))
     await run(source, "tfrecord", dest, sink_options={**LEASE, "lock": lock}, sink_retries=None)

@@ -15,7 +15,8 @@ from xml.sax.saxutils import escape, unescape
 
 import pytest
 
-from tests.support.s3 import s3_variables, set_cloud_variables
+from tests.support.clouds import set_cloud_variables
+from tests.support.s3 import s3_variables
 
 
 class Request(NamedTuple):
@@ -109,7 +110,7 @@ class MockBucket(ThreadingHTTPServer):
             return s3_variables(self.endpoint)
         key = dict.fromkeys(("private_key", "private_key_id", "client_email"), "")
         key |= {"gcs_base_url": self.endpoint, "disable_oauth": True}
-        return {"GOOGLE_SERVICE_ACCOUNT_KEY": json.dumps(key), "GOOGLE_ALLOW_HTTP": "true"}
+        return {"GOOGLE_SERVICE_ACCOUNT_KEY": json.dumps(key), "GOOGLE_BASE_URL": self.endpoint}
 
     def keys(self, pattern):
         return sorted(key for key in list(self.objects) if re.search(pattern, key))

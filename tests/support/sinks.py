@@ -2,17 +2,19 @@
 
 import asyncio
 import gzip
+import os
 import struct
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import streamrec as sr
 from tests.support.frames import frame
 
 FEATURES = {"id": sr.Fixed("int64")}
 FORMATS = ("safetensors", "parquet", "tfrecord")
-_SINKS = {"safetensors": "Safetensors", "parquet": "Parquet", "tfrecord": "TFRecord"}
+_SINKS = {"safetensors": "Safetensors", "parquet": "Parquet", "tfrecord": "TFRecord", "delta": "Delta"}
 
 
 def example(**features):
@@ -60,7 +62,7 @@ def ids_in_part(path):
     from streamrec import _proto
     from streamrec.storage._blocking import read_bytes
 
-    data = read_bytes(str(path), 1 << 30)
+    data = read_bytes(os.fspath(path), 1 << 30)
     if str(path).endswith(".safetensors"):
         import safetensors.numpy
 
@@ -100,3 +102,22 @@ async def until(job, condition):
     while not condition():
         assert not job.done(), job.result()
         await asyncio.sleep(0.002)
+
+
+def duckdb_connection():
+    """One that fetches no extension."""
+    duckdb = pytest.importorskip("duckdb")
+    return duckdb.connect(config={"autoinstall_known_extensions": False, "autoload_known_extensions": False})
+
+
+def delta_rows(dest):
+    """All rows of a Delta table on a disk, as deltalake reads them, sorted by id."""
+    import pyarrow as pa
+    from deltalake import DeltaTable
+
+    return sorted(pa.table(DeltaTable(dest).scan()).to_pylist(), key=lambda row: row["id"])
+
+
+def delta_ids(dest):
+    """The ids in a table's live files, sorted."""
+    return sorted(committed_ids(dest))
