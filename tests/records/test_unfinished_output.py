@@ -152,7 +152,9 @@ os.chdir(sys.argv[1])
 unused, forgotten = sr.RecordWriter("unused"), sr.RecordWriter("forgotten", "gzip")
 forgotten.write_many([b"one", b"two"])
 with sr.RecordWriter("closed") as closed:
-    closed.write_many([b"one", b"two"])"""
+    closed.write_many([b"one", b"two"])
+torch.callback = lambda: closed  # As a hook does, this keeps the globals alive while modules are torn down.
+sys.kept = list(sys.modules.values())"""
     done = python(code, tmp_path)
     assert (done.returncode, done.stderr) == (0, b"")
     assert read(tmp_path / "forgotten") == read(tmp_path / "closed") == NEW
