@@ -11,6 +11,7 @@ from streamrec._options import Options, names_in
 from streamrec.storage._apart import apart
 from streamrec.storage._blocking import is_url
 from streamrec.storage._entry import Entry
+from streamrec.storage._urls import beside
 
 _FILTERS = ("include", "exclude", "allow_missing_shards")
 
@@ -43,6 +44,10 @@ def list_files(source: Any, options: dict[str, Any]) -> list[Entry]:
     for entry in apart(source, files.list_blocking):
         if entry.location is None:
             raise TypeError(f"the source must be files or URLs, and {entry.path} is neither")
-        location = entry.location if is_url(entry.location) else os.path.join(os.getcwd(), entry.location)
+        location = (
+            entry.location
+            if is_url(entry.location)
+            else beside(entry.location, os.path.join(os.getcwd(), entry.location))
+        )
         entries.append(entry._replace(location=location))
     return entries

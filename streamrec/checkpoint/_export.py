@@ -8,8 +8,9 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -18,14 +19,14 @@ from streamrec._errors import DecodeError
 from streamrec._options import Options, takes_options
 from streamrec._stats import Stats
 from streamrec.checkpoint._catalog import Catalog, Patterns, StoredTensor
-from streamrec.checkpoint._locate import open_checkpoint
+from streamrec.checkpoint._locate import checkpoint_location, open_checkpoint
 from streamrec.checkpoint._stream import LoadingStream, tensor_options
 from streamrec.checkpoint._variables import read_variables
 from streamrec.commit._destination import Destination, open_destination
 from streamrec.decode._tensor_proto import Array, from_stored
 from streamrec.storage import _blocking
 from streamrec.storage._replace import draft_beside, replace_files
-from streamrec.storage._urls import Location
+from streamrec.storage._urls import Location, checked_location
 
 MAX_SHARD_SIZE = 5_000_000_000
 _MAX_SHARD_TENSORS = 50_000  # Keeps the header under the 100 MB that the safetensors library opens.
@@ -70,6 +71,8 @@ def export_safetensors(
     workers: int | None = None,
     io_timeout: float | None = 60.0,
     stats: Stats | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    dest_storage_options: Mapping[str, Any] | None = None,
 ) -> ExportReport:
     """Write a checkpoint's tensors to `dest`, a file or URL. It blocks; other options are `read_tensors`'.
 
@@ -82,6 +85,8 @@ def export_safetensors(
         variable_names: Name each tensor as `TensorInfo.variable_name` does. Patterns still match `name`.
         optimizer_state: False leaves out the optimizers' own variables, and keeps every weight.
         rename: A function from a tensor's name, or its variable's name, to its name in the files.
+        storage_options: The endpoint, region and credentials for `path`, when it is a URL.
+        dest_storage_options: Those for `dest`. The ones for `path` are never used for it.
     """
     checked = tensor_options(memory_limit, workers, io_timeout, stats)
     max_shard_size = integer("max_shard_size", max_shard_size, 1)
@@ -89,6 +94,8 @@ def export_safetensors(
         plain_function("rename", rename)
     variable_names = boolean("variable_names", variable_names)
     optimizer_state = boolean("optimizer_state", optimizer_state)
+    path = checkpoint_location(path, storage_options)
+    dest = os.fsdecode(dest) and checked_location(dest, dest_storage_options)
     catalog = open_checkpoint(path)
     chosen = catalog.select(include, exclude)
     variables = read_variables(catalog) if variable_names or not optimizer_state else {}
@@ -101,7 +108,7 @@ def export_safetensors(
     known_as = {each.name: variables[each.name].name if variable_names else each.name for each in tensors}
     names = _new_names(known_as, rename)
     shards = _split(tensors, max_shard_size)
-    folder, files = _targets(os.fsdecode(dest), len(shards))
+    folder, files = _targets(dest, len(shards))
     nbytes = sum(tensor.array_size for tensor in tensors)
     with _staged(folder, files) as drafts, _Arrays(path, checked, catalog, shards) as arrays:
         for shard, draft in zip(shards, drafts, strict=False):

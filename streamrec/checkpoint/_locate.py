@@ -6,6 +6,8 @@ import errno
 import filecmp
 import os
 import re
+from collections.abc import Mapping
+from typing import Any
 
 from streamrec import _proto
 from streamrec._errors import CorruptError, Error
@@ -16,7 +18,7 @@ from streamrec.checkpoint._table import Table, header_of, is_table
 from streamrec.checkpoint._v1 import SliceFiles
 from streamrec.discovery._source import glob
 from streamrec.storage import _blocking
-from streamrec.storage._urls import Location, is_http, split_query
+from streamrec.storage._urls import Location, beside, checked_location, is_http, split_query
 
 MAX_STATE_SIZE = 16 << 20
 
@@ -28,10 +30,14 @@ _SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 _V1_HEADER_START = b"\x0a"  # Field 1 as a message. In V2 it is a number.
 
 
-def open_checkpoint(path: Location) -> Catalog:
-    location = os.fsdecode(path)
-    if not location:
+def checkpoint_location(path: Location, storage_options: Mapping[str, Any] | None = None) -> str:
+    if not os.fsdecode(path):
         raise ValueError("the checkpoint's path is an empty string")
+    return checked_location(path, storage_options)
+
+
+def open_checkpoint(path: Location) -> Catalog:
+    location = checkpoint_location(path)
     if not _blocking.is_url(location) and not os.path.isabs(location):
         # Data files are opened later, perhaps from another working directory.
         location = os.path.join(os.getcwd(), location)
@@ -109,7 +115,7 @@ def _shard_counts(stem: str) -> set[str]:
 def _of_pattern(pattern: str) -> list[str]:
     if is_http(pattern) or not re.search(r"[*?[]", pattern):
         return []
-    files = glob(pattern) or glob(pattern + ".index")
+    files = glob(pattern) or glob(_blocking.with_suffix(pattern, ".index"))
     return _only_checkpoint(pattern, files)
 
 
@@ -137,9 +143,9 @@ def _only_checkpoint(asked: str, files: list[str]) -> list[str]:
         if _name(file).startswith("."):
             continue
         if file.endswith(".index"):
-            prefixes.add(file.removesuffix(".index"))
+            prefixes.add(beside(file, file.removesuffix(".index")))
         elif not _COMPANION.search(file) and _is_file(file) and _is_table(file):
-            prefixes.add(_V1_SHARD.sub(r"-?????-of-\1", file))
+            prefixes.add(beside(file, _V1_SHARD.sub(r"-?????-of-\1", file)))
     if len(prefixes) > 1:
         raise _several(asked, sorted(prefixes))
     return _of_prefix(prefixes.pop()) if prefixes else []
@@ -152,15 +158,15 @@ def _named_by_state(location: str) -> list[str]:
         raise CorruptError("the state file has no usable model_checkpoint_path", path=path)
     # A directory that was moved or copied still names its old place, so look beside the state file too.
     # The file alone never sends us to another kind of storage.
-    beside = _blocking.join(folder, re.split(r"[/\\]", named)[-1])
+    nearby = _blocking.join(folder, re.split(r"[/\\]", named)[-1])
     stays = not _blocking.is_url(named) and not (_blocking.is_url(folder) and named.startswith(("/", "..")))
     if stays and (found := _of_prefix(_blocking.join(folder, named))):
         if _blocking.is_url(folder) or not (copy := _copy_in(folder, found[0])):
             return found
         if not filecmp.cmp(found[0], copy, shallow=False):  # A table holds the checksums of all the values.
             reason = f"it names {named}, and a different checkpoint of that name is beside it"
-            raise Error(f"{reason}: give the prefix of the one to read, such as {beside}", path=path)
-    if found := _of_prefix(beside):
+            raise Error(f"{reason}: give the prefix of the one to read, such as {nearby}", path=path)
+    if found := _of_prefix(nearby):
         return found
     reason = f"it names the checkpoint {_blocking.display(named)!r}, which is not there{_nearby(folder)}"
     raise _not_found(reason, location)
@@ -195,7 +201,7 @@ def _name(location: str) -> str:
 
 def _without(suffix: re.Pattern[str], location: str) -> str:
     base, query = split_query(location)
-    return suffix.sub("", base) + query
+    return beside(location, suffix.sub("", base) + query)
 
 
 def _not_found(reason: str, location: str) -> FileNotFoundError:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from streamrec._checks import boolean
 from streamrec._errors import Error, printable
 from streamrec.checkpoint._catalog import Patterns, StoredTensor, TensorInfo
-from streamrec.checkpoint._locate import open_checkpoint
+from streamrec.checkpoint._locate import checkpoint_location, open_checkpoint
 from streamrec.checkpoint._variables import Variable, read_variables
 from streamrec.decode._tensor_proto import Array
 from streamrec.storage._urls import Location
@@ -21,12 +21,12 @@ class CheckpointReader:
     """What `tf.train.load_checkpoint(path)` gives, for V1 and V2 checkpoints.
 
     `path` is a prefix, any file of the checkpoint, a `checkpoint` state file, a training directory or a
-    SavedModel, local or a URL. Opening reads only the index. Every call blocks and is thread-safe. No file
-    stays open between calls, so there is nothing to close.
+    SavedModel, local or a URL that `storage_options` reach. Opening reads only the index. Every call blocks
+    and is thread-safe. No file stays open between calls, so there is nothing to close.
     """
 
-    def __init__(self, path: Location) -> None:
-        self._catalog = open_checkpoint(path)
+    def __init__(self, path: Location, *, storage_options: Mapping[str, Any] | None = None) -> None:
+        self._catalog = open_checkpoint(checkpoint_location(path, storage_options))
         self._variables: dict[str, Variable] | None = None
 
     @property

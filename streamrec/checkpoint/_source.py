@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import Any
 
@@ -13,6 +13,7 @@ import numpy as np
 from streamrec._options import Options
 from streamrec._stats import Stats
 from streamrec.checkpoint._catalog import Catalog, Patterns, StoredTensor, as_patterns
+from streamrec.checkpoint._locate import checkpoint_location
 from streamrec.checkpoint._stream import LoadingStream
 from streamrec.decode._batch import Batch
 from streamrec.decode._tensor_proto import Array
@@ -31,8 +32,15 @@ class Source(BatchSource):
     values. Of the reader's options, `shard`, `skip` and `limit` count tensors, and `transform` works as ever.
     """
 
-    def __init__(self, path: Location, include: Patterns = None, *, exclude: Patterns = None) -> None:
-        self._path = path
+    def __init__(
+        self,
+        path: Location,
+        include: Patterns = None,
+        *,
+        exclude: Patterns = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._path = checkpoint_location(path, storage_options)
         self._include = None if include is None else as_patterns(include)
         self._exclude = as_patterns(exclude)
 

@@ -8,7 +8,7 @@ import logging
 import os
 import time
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from streamrec._errors import printable
@@ -16,7 +16,7 @@ from streamrec._options import Options, takes_options
 from streamrec._stats import Stats
 from streamrec._threads import io_pool
 from streamrec.checkpoint._catalog import Catalog, Patterns, StoredTensor, as_patterns
-from streamrec.checkpoint._locate import open_checkpoint
+from streamrec.checkpoint._locate import checkpoint_location, open_checkpoint
 from streamrec.decode._tensor_proto import Array
 from streamrec.pipeline._budget import Outbox, Wakeup
 from streamrec.pipeline._stream import Stream
@@ -211,6 +211,7 @@ def read_tensors(
     workers: int | None = None,
     io_timeout: float | None = 60.0,
     stats: Stats | None = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> TensorStream:
     """Stream a checkpoint as `(name, array)`, verified and in file order, with `async with` or `with`.
 
@@ -222,7 +223,9 @@ def read_tensors(
         memory_limit: The most bytes to read ahead; 256 MiB. A larger tensor is read when it is asked for.
         workers: Threads that read; by default one a core.
         io_timeout: Seconds without any answer from storage before `TimeoutError`; 60.
+        storage_options: The endpoint, region and credentials for `path`, when it is a URL.
 
     A variant, or a tensor of unknown dtype, is left out, with a warning on the logger "streamrec".
     """
+    path = checkpoint_location(path, storage_options)
     return TensorStream(path, include, exclude, tensor_options(memory_limit, workers, io_timeout, stats))

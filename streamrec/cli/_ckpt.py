@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from streamrec.cli._options import size_option
+from streamrec.cli._options import reaches_urls, size_option
 from streamrec.cli._output import (
     JsonFlag,
     counted,
@@ -49,6 +49,7 @@ Regex = Annotated[bool, typer.Option("--regex", help="Patterns are regular expre
 
 
 @app.command()
+@reaches_urls("path")
 def ls(
     path: Checkpoint,
     include: Include = None,
@@ -99,6 +100,7 @@ def ls(
 
 
 @app.command()
+@reaches_urls("path")
 def show(
     path: Checkpoint,
     names: Annotated[
@@ -142,6 +144,7 @@ def show(
 
 
 @app.command()
+@reaches_urls("path")
 def verify(
     path: Checkpoint,
     include: Include = None,
@@ -179,6 +182,8 @@ def verify(
 
 
 @app.command()
+@reaches_urls("to", flag="--to-storage-option")
+@reaches_urls("path")
 def export(
     path: Checkpoint,
     to: Annotated[str, typer.Option(metavar="FILE", help="The safetensors file, folder or URL to write.")],

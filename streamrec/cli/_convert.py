@@ -99,7 +99,7 @@ def convert(
         return numbered if splits else [target]
 
     open_writer(target)  # Opens nothing yet, but refuses a wrong codec or level before any reading.
-    entries = Options(**options).make_source(sources).list_blocking()
+    entries = Options(**options | {"stats": None}).make_source(sources).list_blocking()
     targets = Targets([entry.location or 0 for entry in entries], force)
 
     def check(names: list[Path]) -> None:

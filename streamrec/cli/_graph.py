@@ -13,7 +13,7 @@ import typer
 
 from streamrec._errors import Error
 from streamrec.cli._json import json_line
-from streamrec.cli._options import size_option
+from streamrec.cli._options import reaches_urls, size_option
 from streamrec.cli._output import WRONG_CALL, JsonFlag, emit_bytes, emit_text, fail, note, table_lines
 from streamrec.cli._staging import unwinding_on_sigterm, write_output
 
@@ -55,6 +55,7 @@ AsFormat = Annotated[
 
 
 @app.command()
+@reaches_urls("source")
 def encode(source: In = "-", out: Out = "-", tags: Tags = None, max_file_size: MaxFileSize = _GIB) -> None:
     """Write the graph in binary."""
     with _graph(source, out, tags, max_file_size) as graph:
@@ -62,6 +63,7 @@ def encode(source: In = "-", out: Out = "-", tags: Tags = None, max_file_size: M
 
 
 @app.command()
+@reaches_urls("source")
 def decode(
     source: In = "-",
     out: Out = "-",
@@ -75,6 +77,7 @@ def decode(
 
 
 @app.command()
+@reaches_urls("source")
 def pack(
     source: In = "-",
     out: Out = "-",
@@ -96,6 +99,7 @@ def pack(
 
 
 @app.command()
+@reaches_urls("source")
 def unpack(
     source: In = "-",
     out: Out = "-",
@@ -112,6 +116,7 @@ def unpack(
 
 
 @app.command()
+@reaches_urls("source")
 def convert(
     source: In = "-",
     out: Out = "-",
@@ -131,6 +136,7 @@ def convert(
 
 
 @app.command()
+@reaches_urls("source")
 def consts(
     source: In = "-",
     out: Out = "-",

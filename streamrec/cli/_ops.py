@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from streamrec.cli._options import size_option
+from streamrec.cli._options import reaches_urls, size_option
 from streamrec.cli._output import JsonFlag, counted, emit, emit_json, emit_table, fail, verdict
 
 app = typer.Typer(no_args_is_help=True, help="Show TensorFlow's op history, and check ops against it.")
@@ -25,6 +25,7 @@ _MAX_FILE_SIZE = 32 << 20
 
 
 @app.command()
+@reaches_urls("path", "file")
 def history(
     path: History,
     names: Annotated[list[str] | None, typer.Argument(metavar="OP", help="The ops to show.")] = None,
@@ -64,6 +65,7 @@ def history(
 
 
 @app.command()
+@reaches_urls("path", "current", "file")
 def check(
     path: History,
     current: Annotated[str, typer.Argument(metavar="CURRENT", help="An OpList file, such as ops.pbtxt.")],

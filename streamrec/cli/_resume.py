@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import streamrec
 from streamrec.cli._output import end_cut_line, flush, store_stdout
 from streamrec.cli._staging import unwinding_on_sigterm, write_output
+from streamrec.storage._urls import checked_location
 
 if TYPE_CHECKING:
     from streamrec import BatchStream, RecordStream
@@ -22,7 +23,7 @@ class Bookmark:
     """A cursor in a file. It is never ahead of what stdout has taken."""
 
     def __init__(self, path: str) -> None:
-        self._path = path
+        self._path = path = checked_location(path)
         text = Path(path).read_text("utf-8-sig", "replace") if Path(path).exists() else ""
         try:
             self._cursor = streamrec.Cursor.from_json(text) if text else None

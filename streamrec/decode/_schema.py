@@ -11,6 +11,7 @@ from typing import Any
 
 from streamrec.decode._decoder import Decoder, Payloads
 from streamrec.decode._specs import Fixed, Nullable, Raw, Serialized, Spec, VarLen
+from streamrec.storage._urls import checked_location
 
 SCHEMA_VERSION = 1
 MAX_SCHEMA_SIZE = 64 << 20
@@ -37,7 +38,7 @@ def load_schema(path: str | os.PathLike[str]) -> Any:
     For Examples that is a dict of specs; for other records, a decoder. Raises ValueError, which names the
     file and the place, if the file is not a valid schema.
     """
-    with Path(path).open("rb") as file:
+    with Path(checked_location(path)).open("rb") as file:
         data = file.read(MAX_SCHEMA_SIZE + 1)
     try:
         if len(data) > MAX_SCHEMA_SIZE:

@@ -20,9 +20,9 @@ from streamrec.discovery._sets import WouldList, refuse_missing_shards
 from streamrec.discovery._steps import Steps, collect, collect_blocking, patiently
 from streamrec.storage._entry import Entry
 from streamrec.storage._retry import Policy, is_retryable
-from streamrec.storage._settings import StorageOptions
+from streamrec.storage._settings import Cache, StorageOptions
 from streamrec.storage._streams import FileObject, Pipe
-from streamrec.storage._urls import checked_location
+from streamrec.storage._urls import checked_location, with_cache
 
 _FORMS = "a path, glob, URL, '-', bytes, a binary file object, an async iterable of bytes, or a list of these"
 
@@ -50,12 +50,14 @@ class Source:
         allow_missing_shards: bool = False,
         late_shards: bool = False,
         storage_options: Mapping[str, Any] | None = None,
+        cache: Cache | None = None,
         stats: Stats | None = None,
     ) -> None:
         self._filters = as_patterns(include, "include"), as_patterns(exclude, "exclude")
         self._partial_ok = allow_missing_shards
         self._checks_sets = not (allow_missing_shards or late_shards)
         self._storage_options = StorageOptions.of(storage_options)
+        self._cache = cache
         self.stats = Stats() if stats is None else stats
         self._left_out: set[LeftOut] = set()  # By the latest listing, so that another counts only news.
         self._files: dict[int, FileObject] = {}
@@ -132,7 +134,13 @@ class Source:
         self._left_out = set(left_out)
         _left_out.count(news, self.stats)
         yield from overlapped(_left_out.warn_if_records, _left_out.worth_opening(news))
-        yield from _with_unique_names(entry for entry, _ in listed)
+        yield from _with_unique_names(self.cached(entry) for entry, _ in listed)
+
+    def cached(self, entry: Entry) -> Entry:
+        """`entry`, to be read through this source's cache."""
+        if self._cache is None or entry.location is None:
+            return entry
+        return entry._replace(location=with_cache(entry.location, self._cache))
 
 
 def _with_unique_names(entries: Iterable[Entry]) -> Iterator[Entry]:

@@ -105,6 +105,7 @@ class Watcher:
         self._sources = [SourceNode(path) for path in source.paths]
         self._policy = Policy(policy.timeout, _RETRIES_IN_A_POLL, policy.on_retry)
         self._stats = source.stats
+        self._cached = source.cached
         self._has_logs = False
         self._strays: set[str] = set()  # Files beside event files that have not begun with a record.
         self._interval = poll_interval
@@ -143,7 +144,7 @@ class Watcher:
             self._growing.touch(name)
             if entry is None:
                 node.versions[name] = ""  # If it comes back unchanged, that is news to the caller.
-        return entry
+        return entry and self._cached(entry)
 
     def _first_look(self) -> Findings:
         entries = []
@@ -231,7 +232,9 @@ class Watcher:
                 self._folders.touch(home)
         self._set_aside(strays, news)
         changed = sorted(filter(None, news.values()), key=attrgetter("name"))
-        return Changes(changed, [name for name, entry in news.items() if entry is None])
+        return Changes(
+            list(map(self._cached, changed)), [name for name, entry in news.items() if entry is None]
+        )
 
     def _set_aside(self, strays: dict[str, _left_out.LeftOut], news: dict[str, Entry | None]) -> None:
         """Take the strays out of `news`, whether they have come, changed or gone."""

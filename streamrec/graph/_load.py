@@ -6,7 +6,7 @@ import errno
 import gzip
 import io
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import IO, Any
 
 from streamrec import _proto
@@ -16,22 +16,28 @@ from streamrec._proto._parse import has_unknown_fields, parse_binary, parse_text
 from streamrec.decode._whole_file import other_format, read_whole, too_large
 from streamrec.graph._expansion import check_binary, check_text
 from streamrec.storage import _blocking
-from streamrec.storage._urls import Location
+from streamrec.storage._urls import Location, checked_location
 
 MAX_FILE_SIZE = 1 << 30
 _READ_STEP = 1 << 20
 
 
 def load(
-    path: Location | bytes, *, tags: str | Iterable[str] | None = None, max_file_size: int = MAX_FILE_SIZE
+    path: Location | bytes,
+    *,
+    tags: str | Iterable[str] | None = None,
+    max_file_size: int = MAX_FILE_SIZE,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> _proto.GraphDef:
     """The GraphDef in a file, URL, SavedModel directory or `bytes`.
 
     The content may be a GraphDef, a MetaGraphDef or a SavedModel, binary or text, gzipped or not. Of a
     SavedModel's graphs it is the first, or the one with exactly these `tags`. `max_file_size` counts bytes
-    after inflating.
+    after inflating. `storage_options` say how a URL is reached.
     """
     max_file_size = integer("max_file_size", max_file_size, bounded=False)
+    if isinstance(path, str):
+        path = checked_location(path, storage_options)
     return graph_of(*read_message(path, max_file_size), tags)
 
 

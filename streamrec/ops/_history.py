@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import errno
 import itertools
+from collections.abc import Mapping
+from typing import Any
 
 from streamrec import _proto
 from streamrec._checks import integer
@@ -11,14 +13,18 @@ from streamrec._errors import CorruptError
 from streamrec._proto._parse import parse_binary, parse_text, text_class
 from streamrec.decode._whole_file import read_whole
 from streamrec.storage import _blocking
-from streamrec.storage._urls import Location
+from streamrec.storage._urls import Location, checked_location
 
 MAX_FILE_SIZE = 32 << 20
 _SUFFIX = ".pbtxt"
 
 
 def read_history(
-    directory: Location | None, file: Location | None = None, *, max_file_size: int = MAX_FILE_SIZE
+    directory: Location | None,
+    file: Location | None = None,
+    *,
+    max_file_size: int = MAX_FILE_SIZE,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> dict[str, list[_proto.OpDef]]:
     """Each op's versions, oldest first, by the op's name.
 
@@ -26,6 +32,8 @@ def read_history(
     single `file`, in which an op's versions follow one another. A file given as `directory` works too.
     """
     max_file_size = integer("max_file_size", max_file_size, bounded=False)
+    directory = directory and checked_location(directory, storage_options)
+    file = file and checked_location(file, storage_options)
     is_dir = directory is not None and _blocking.is_dir(directory)
     if directory is not None and is_dir:
         names = [name for name in _blocking.list_dir(directory) if name.endswith(_SUFFIX) and name[0] != "."]
@@ -44,9 +52,12 @@ def read_history(
     return _read_single_file(directory, max_file_size)
 
 
-def read_ops(path: Location, *, max_file_size: int = MAX_FILE_SIZE) -> list[_proto.OpDef]:
+def read_ops(
+    path: Location, *, max_file_size: int = MAX_FILE_SIZE, storage_options: Mapping[str, Any] | None = None
+) -> list[_proto.OpDef]:
     """The ops of an OpList file, text or binary, such as TensorFlow's `ops.pbtxt`."""
     max_file_size = integer("max_file_size", max_file_size, bounded=False)
+    path = checked_location(path, storage_options)
     data, shown = read_whole(path, max_file_size), _blocking.display(path)
     if text_class(data, [_proto.OpList]):
         ops = parse_text(data, _proto.OpList, shown).op

@@ -19,7 +19,7 @@ from streamrec.records._codecs import CODECS, PLAIN
 from streamrec.records._header import FRAME_OVERHEAD
 from streamrec.storage import _blocking
 from streamrec.storage._blocking import RandomFile
-from streamrec.storage._urls import Location, split_query
+from streamrec.storage._urls import Location, beside, split_query
 
 MAGIC = b"\x89SRINDEX"
 
@@ -155,7 +155,7 @@ def index_location(location: Location) -> str:
     """Where a file's index is written: `.NAME.srindex`, hidden so that no pattern for shards matches it."""
     base, query = split_query(os.fspath(location))
     folder, slash, name = base.rpartition("/")
-    return f"{folder}{slash}.{name}{_SUFFIX}{query}"
+    return beside(location, f"{folder}{slash}.{name}{_SUFFIX}{query}")
 
 
 def _index_locations(location: Location) -> tuple[str, str]:

@@ -6,7 +6,7 @@ import operator
 import os
 import threading
 from array import array
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Literal, Self, SupportsIndex, overload
 
@@ -26,7 +26,8 @@ from streamrec.records._text_index import check_text_index, format_text_index, p
 from streamrec.storage import _blocking
 from streamrec.storage._blocking import RandomFile
 from streamrec.storage._replace import replace_file
-from streamrec.storage._urls import Location
+from streamrec.storage._settings import DEFAULT_CACHE_SIZE
+from streamrec.storage._urls import Location, beside, checked_cache, checked_location, with_cache
 
 _BUNDLE_SIZE = 1 << 20
 
@@ -70,18 +71,23 @@ def write_index(
     compression: str | None = "auto",
     max_record_size: int = DEFAULT_MAX_RECORD_SIZE,
     on_progress: Callable[[int], object] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> int:
     """Check every CRC of a record file, write its offset index, and return the number of records.
 
     The index goes to `to`. By default that is `.NAME.srindex`, where readers look for it, or `NAME.idx`
     in the "dali" format, which only describes uncompressed files. `on_progress` gets the stored bytes read.
+    `storage_options` say how both are reached, if they are URLs.
     """
     max_record_size = integer("max_record_size", max_record_size)
     if on_progress is not None:
         plain_function("on_progress", on_progress)
     if format not in ("streamrec", "dali"):
         raise ValueError(f"format must be 'streamrec' or 'dali', not {format!r}")
-    if to is None:
+    path = checked_location(path, storage_options)
+    if to is not None:
+        to = checked_location(to, storage_options)
+    else:
         to = _blocking.with_suffix(path, ".idx") if format == "dali" else _index.index_location(path)
     if os.fspath(to) == os.fspath(path) or (
         os.path.exists(to) and os.path.exists(path) and os.path.samefile(to, path)
@@ -117,7 +123,8 @@ class RecordFile:
 
     It uses `index` (ours or DALI's), else `.NAME.srindex`, else an index that it builds in memory when
     first needed. A record of a plain file costs one read; of a compressed one, inflating its member up to
-    it. Threads and forked children may share a RecordFile, and it pickles.
+    it. Threads and forked children may share a RecordFile, and it pickles. `storage_options`, `cache_dir`
+    and `cache_size` are those of `read_records`.
     """
 
     def __init__(
@@ -128,11 +135,17 @@ class RecordFile:
         compression: str | None = "auto",
         verify: bool = True,
         max_record_size: int = DEFAULT_MAX_RECORD_SIZE,
+        storage_options: Mapping[str, Any] | None = None,
+        cache_dir: Location | None = None,
+        cache_size: int = DEFAULT_CACHE_SIZE,
     ) -> None:
         if not isinstance(path, str | os.PathLike):
             raise TypeError(f"RecordFile takes one path or URL, not {type(path).__name__}: use read_records")
+        path = checked_location(path, storage_options)
         self.path = _blocking.display(path)
-        self._location = path if _blocking.is_url(path) else os.path.abspath(path)
+        location = path if _blocking.is_url(path) else beside(path, os.path.abspath(path))
+        cache = checked_cache(cache_dir, cache_size)
+        self._location = with_cache(location, cache)
         self._compression = normalize_compression(compression)
         self._verify = boolean("verify", verify)
         self._max_record_size = integer("max_record_size", max_record_size)
@@ -143,7 +156,7 @@ class RecordFile:
         try:
             file = self._handles().file
             if index is not None:
-                self._adopt(index, file)
+                self._adopt(with_cache(checked_location(index, storage_options), cache), file)
         except BaseException:
             self.close()
             raise

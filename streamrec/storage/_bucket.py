@@ -12,7 +12,8 @@ from streamrec import _kernel
 from streamrec.storage._buffered import Buffer
 from streamrec.storage._cloud import store_for, translated_errors
 from streamrec.storage._entry import Entry
-from streamrec.storage._remote import Ranges, Remote
+from streamrec.storage._ranges import Ranges
+from streamrec.storage._remote import Remote
 from streamrec.storage._retry import FileChanged
 from streamrec.storage._urls import beside, display
 

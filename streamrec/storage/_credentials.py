@@ -149,6 +149,10 @@ def _find_aws_identity(settings: Settings, name: str | None) -> Mapping[str, Any
     with library_errors():
         session = botocore.session.Session(profile=name)
         profile: dict[str, Any] = dict(session.get_scoped_config())
+        # STS needs a region. The command line knows AWS_REGION, and botocore does not.
+        session.set_config_variable(
+            "region", os.environ.get("AWS_REGION") or session.get_config_variable("region")
+        )
         if is_named := session.profile not in (None, "default") or name is not None:
             for machines_own in ("iam-role", "container-role"):
                 session.get_component("credential_provider").remove(machines_own)
@@ -201,13 +205,14 @@ def _find_google_identity(settings: Settings, options: StorageOptions) -> None:
     """google-auth fetches the tokens with its own client, so the store's headers do not go along."""
     import google.auth
     from google.auth.exceptions import DefaultCredentialsError
+    from google.oauth2.service_account import Credentials
     from obstore.auth.google import GoogleCredentialProvider
 
     with library_errors():
         path = options.get("service_account")
         key = Path(path).read_bytes() if path else options.get("service_account_key")
         if key is not None:
-            credentials, _ = google.auth.load_credentials_from_dict(json.loads(key), _GOOGLE_SCOPES)
+            credentials = Credentials.from_service_account_info(json.loads(key), scopes=_GOOGLE_SCOPES)
         else:
             try:
                 credentials, _ = google.auth.default(_GOOGLE_SCOPES)

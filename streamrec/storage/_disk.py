@@ -6,16 +6,25 @@ import errno
 import os
 import stat
 import threading
+import time
 from collections.abc import Iterable
+from functools import partial
 
+from streamrec import _kernel
+from streamrec._threads import io_pool
 from streamrec.storage._backend import Backend, Buffering
-from streamrec.storage._buffered import Input
+from streamrec.storage._buffered import Buffer, Input
+from streamrec.storage._cache import Copy
+from streamrec.storage._cached import CachedInput, CachedRanges
 from streamrec.storage._entry import Entry, local_entry
-from streamrec.storage._files import Descriptor, Identity
+from streamrec.storage._files import COARSEST_MTIME_SECONDS, Descriptor, Identity
 from streamrec.storage._local import LocalInput
 from streamrec.storage._random import RandomFile
-from streamrec.storage._retry import Policy
+from streamrec.storage._ranges import Ranges, RangesFile
+from streamrec.storage._retry import Calls, Policy, retrying
+from streamrec.storage._settings import Cache
 from streamrec.storage._streams import Pipe
+from streamrec.storage._urls import cache_of
 
 
 class Disk(Backend):
@@ -43,10 +52,16 @@ class Disk(Backend):
             os.close(fd)
 
     def open_random(self, location: str) -> RandomFile:
+        if cached := _cached(location):
+            return RangesFile(*cached)
         return _LocalFile(location)
 
     async def open_input(self, entry: Entry, policy: Policy, buffering: Buffering, *, fresh: bool) -> Input:
         assert entry.location
+        if cache_of(entry.location):
+            calls, look = Calls(entry.path, policy.timeout), partial(_cached, entry.location, fresh=fresh)
+            if cached := await retrying(lambda: calls.run(look), policy, entry.path):
+                return CachedInput(*cached, policy, **buffering)
         file = LocalInput(entry.location, policy, **buffering)
         try:
             await file.open(fresh=fresh)
@@ -63,6 +78,53 @@ def _status(path: str) -> os.stat_result | None:
         if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG):
             raise
         return None
+
+
+def _cached(path: str, *, fresh: bool = False) -> tuple[CachedRanges, int] | None:
+    """The cached ranges and the size of a file that is on a mount, and is not being written."""
+    cache = cache_of(path)
+    if cache is None:
+        return None
+    status = os.stat(path)
+    is_still = time.time() - max(status.st_mtime, status.st_ctime) > COARSEST_MTIME_SECONDS
+    if not (stat.S_ISREG(status.st_mode) and status.st_size and is_still and _is_elsewhere(status, cache)):
+        return None
+    version = _mounted_version(status)
+    copy = Copy(cache, f"{os.path.abspath(path)}\0{version}", status.st_size)
+    return CachedRanges(_MountedRanges(path), version, copy, fresh=fresh), status.st_size
+
+
+def _is_elsewhere(status: os.stat_result, cache: Cache) -> bool:
+    """Whether a file is on another file system than the cache is, or will be once its folder is made."""
+    folder = cache.folder
+    while not os.path.exists(folder):
+        folder = os.path.dirname(folder)
+    return os.stat(folder).st_dev != status.st_dev
+
+
+def _mounted_version(status: os.stat_result) -> str:
+    """Without the inode's number, which does not survive a remount."""
+    return f"{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}"
+
+
+class _MountedRanges(Ranges):
+    """`version` is the file's after the latest read, so bytes of a file that has changed are not stored."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__(path)
+        self._file: _LocalFile | None = None
+
+    def read(self, offset: int, size: int) -> Buffer:
+        file = self._file = self._file or _LocalFile(self.path)
+        data, count = _kernel.allocate(size).data, 0
+        while count < size and (step := file._read_some(offset + count, data[count:])):
+            count += step
+        self.version = _mounted_version(os.stat(self.path))
+        return data[:count]
+
+    def close(self) -> None:
+        if self._file:
+            io_pool.start(self._file.close)
 
 
 class _LocalFile(RandomFile):

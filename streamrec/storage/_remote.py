@@ -1,47 +1,21 @@
-"""Reading files by ranges, all from one version: what buckets and web servers have in common."""
+"""What buckets and web servers have in common: each read is a request, unless the cache has the bytes."""
 
 from __future__ import annotations
 
-import asyncio
 import errno
 import os
-import time
-from abc import ABC, abstractmethod
-from collections import deque
+from abc import abstractmethod
 from contextlib import closing
-from typing import NamedTuple
-
-from anyio.abc import TaskGroup
 
 from streamrec.storage._backend import Backend, Buffering
-from streamrec.storage._buffered import Buffer, Input, ReadAhead, Window
+from streamrec.storage._buffered import Input
+from streamrec.storage._cache import Copy
+from streamrec.storage._cached import CachedInput, CachedRanges
 from streamrec.storage._entry import Entry
 from streamrec.storage._random import RandomFile
-from streamrec.storage._retry import Calls, Policy, retrying
-
-MAX_RANGE = 8 << 20
-MAX_REQUESTS = 8
-_FULL_SPEED = 4
-
-
-class Ranges(ABC):
-    """One version of a file: the one that the first read finds. Reads block, and try once.
-
-    That read sets `version`, in the form of `Entry.version`. If the server gives ranges it also sets `size`.
-    Until `size` is known, reads must come one at a time.
-    """
-
-    def __init__(self, path: str) -> None:
-        self.path = path
-        self.size: int | None = None
-        self.version: str | None = None
-
-    @abstractmethod
-    def read(self, offset: int, size: int) -> Buffer:
-        """Up to `size` bytes, and none only at the end. Raises FileChanged if the version has changed."""
-
-    def close(self) -> None:  # noqa: B027
-        """Never blocks, and is safe while a read still runs."""
+from streamrec.storage._ranges import MAX_RANGE, Ranges, RangesFile, RangesInput
+from streamrec.storage._retry import Policy
+from streamrec.storage._urls import cache_of, display, split_query
 
 
 class Remote(Backend):
@@ -55,10 +29,28 @@ class Remote(Backend):
         with closing(self.ranges(location)) as ranges:
             return bytes(ranges.read(0, size))
 
+    def has_firm_version(self, entry: Entry) -> bool:
+        """Whether any change of the file's content would change its version."""
+        return True
+
+    def _cached(self, entry: Entry, *, fresh: bool = False) -> CachedRanges | None:
+        assert entry.location
+        cache = cache_of(entry.location)
+        if not (cache and entry.size and self.has_firm_version(entry)):
+            return None
+        identity = f"{display(entry.location)}{split_query(entry.location)[1]}\0{entry.version}"
+        copy = Copy(cache, identity, entry.size)
+        return CachedRanges(self.ranges(entry.location), entry.version, copy, fresh=fresh)
+
     def open_random(self, location: str) -> RandomFile:
+        if cache_of(location):
+            if (entry := self.file(location, "")) is None:
+                raise _not_found(location)
+            if cached := self._cached(entry):
+                return RangesFile(cached, entry.size or 0)
         ranges = self.ranges(location)
         try:
-            return _RemoteFile(ranges, self._size(ranges, location))
+            return RangesFile(ranges, self._size(ranges, location))
         except BaseException:
             ranges.close()
             raise
@@ -71,7 +63,7 @@ class Remote(Backend):
         except PermissionError:  # Some buckets answer so for what is absent.
             if self.file(location, ""):
                 raise
-            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), ranges.path) from None
+            raise _not_found(location) from None
         size = ranges.size or ((entry := self.file(location, "")) and entry.size)
         if size is None:  # The server names no length.
             size = 1
@@ -81,112 +73,10 @@ class Remote(Backend):
 
     async def open_input(self, entry: Entry, policy: Policy, buffering: Buffering, *, fresh: bool) -> Input:
         assert entry.location
-        return RemoteInput(self.ranges(entry.location), entry.size, policy, **buffering)
+        if cached := self._cached(entry, fresh=fresh):
+            return CachedInput(cached, entry.size or 0, policy, **buffering)
+        return RangesInput(self.ranges(entry.location), entry.size, policy, **buffering)
 
 
-class _RemoteFile(RandomFile):
-    def __init__(self, ranges: Ranges, size: int) -> None:
-        self._ranges = ranges
-        self.path = ranges.path
-        self.size = size
-
-    def _read_some(self, offset: int, view: memoryview) -> int:
-        data = self._ranges.read(offset, min(len(view), 4 * MAX_RANGE))
-        view[: len(data)] = data
-        return len(data)
-
-    def close(self) -> None:
-        self._ranges.close()
-
-
-class _Request(NamedTuple):
-    offset: int
-    size: int
-    started: float
-    reply: asyncio.Task[Buffer]
-
-
-class RemoteInput(ReadAhead):
-    """Keeps several ranges in flight: more, and larger, while the reader goes straight on."""
-
-    slow = True
-
-    def __init__(
-        self,
-        ranges: Ranges,
-        size: int | None,
-        policy: Policy,
-        *,
-        buffer_size: int,
-        read_ahead: int,
-        tasks: TaskGroup,
-        window: Window | None,
-    ) -> None:
-        super().__init__(read_ahead=read_ahead, tasks=tasks, window=window)
-        self.size = size
-        self._ranges = ranges
-        self._policy = policy
-        self._first = buffer_size
-
-    @property
-    def _read_ahead(self) -> int:
-        """A third is left for the client, whose connections have buffers of their own."""
-        bound = super()._read_ahead
-        return bound - bound // 3
-
-    async def _get(self, offset: int, size: int) -> Buffer:
-        path = self._ranges.path
-        calls = Calls(path, self._policy.timeout, part=offset)
-        return await retrying(lambda: calls.run(self._ranges.read, offset, size), self._policy, path)
-
-    async def _fetch(self) -> None:
-        requests: deque[_Request] = deque()
-        straight = 0  # Brisk replies since the reader last jumped.
-        try:
-            while True:
-                largest = min(MAX_RANGE, max(self._first, self._read_ahead // MAX_REQUESTS))
-                size = min(self._first << 2 * straight, largest)
-                size = min(size, self._read_ahead // 2) if requests else await self._room(size)
-                size = 1 << size.bit_length() - 1  # With few sizes, each buffer is soon used again.
-                wanted = self._wanted()
-                if requests and not requests[0].offset <= wanted < requests[-1].offset + requests[-1].size:
-                    _abandon(requests)
-                    straight = 0
-                    continue
-                self._ask(requests, wanted, size, min(4 * straight, MAX_REQUESTS))
-                offset = requests[0].offset
-                count = self._accept(offset, await requests[0].reply)
-                brisk = time.monotonic() - requests.popleft().started < self._policy.brisk_seconds
-                if not count or offset + count == self._ranges.size:
-                    return self._push_end(offset + count)
-                straight = min(straight + 1, _FULL_SPEED) if brisk else straight // 2
-        finally:
-            _abandon(requests)
-
-    def _accept(self, offset: int, data: Buffer) -> int:
-        self._push(offset, data)
-        return len(data)
-
-    def _ask(self, requests: deque[_Request], wanted: int, size: int, at_once: int) -> None:
-        while True:
-            offset = requests[-1].offset + requests[-1].size if requests else wanted
-            if requests and not (
-                len(requests) < at_once
-                and offset < (self._ranges.size or 0)
-                and offset + size - self.position <= self._read_ahead
-            ):
-                return
-            requests.append(
-                _Request(offset, size, time.monotonic(), asyncio.create_task(self._get(offset, size)))
-            )
-
-    async def aclose(self) -> None:
-        await super().aclose()
-        self._ranges.close()
-
-
-def _abandon(requests: deque[_Request]) -> None:
-    while requests:
-        reply = requests.pop().reply
-        if not reply.cancel() and not reply.cancelled():
-            reply.exception()  # Nobody wants it, so asyncio need not log it.
+def _not_found(location: str) -> FileNotFoundError:
+    return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), display(location))

@@ -1,4 +1,4 @@
-"""`storage_options`: where a bucket is and who reads or writes it, kept out of anything that is stored."""
+"""The settings that travel with a location: its `storage_options`, and the cache that it is read through."""
 
 from __future__ import annotations
 
@@ -7,21 +7,24 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
-_FLAGS = ("anonymous", "request_payer", "virtual_hosted_style_request")
-_TEXTS = (
-    "endpoint", "ca_bundle", "token",
-    # S3.
-    "region", "profile", "access_key_id", "secret_access_key", "server_side_encryption", "sse_kms_key_id",
-    "sse_customer_key_base64",
-    # Google Cloud Storage.
-    "service_account", "service_account_key",
-    # Azure.
-    "account_name", "account_key", "sas_token", "connection_string", "tenant_id", "client_id",
+_ANY_BUCKET = ("anonymous", "ca_bundle", "credential_provider", "endpoint", "token")
+_AZURE = (
+    *_ANY_BUCKET, "account_name", "account_key", "sas_token", "connection_string", "tenant_id", "client_id",
     "client_secret",
 )  # fmt: skip
-_NAMES = (*_FLAGS, *_TEXTS, "credential_provider", "headers")
+_WEB = ("anonymous", "ca_bundle", "headers", "token")
+_NAMES_BY_SCHEME = {
+    "s3": (
+        *_ANY_BUCKET, "region", "profile", "access_key_id", "secret_access_key", "request_payer",
+        "virtual_hosted_style_request", "server_side_encryption", "sse_kms_key_id", "sse_customer_key_base64",
+    ),
+    "gs": (*_ANY_BUCKET, "service_account", "service_account_key"),
+    "az": _AZURE, "abfss": _AZURE, "http": _WEB, "https": _WEB,
+}  # fmt: skip
+_NAMES = sorted({name for names in _NAMES_BY_SCHEME.values() for name in names})
+_FLAGS = ("anonymous", "request_payer", "virtual_hosted_style_request")
 
 # The spellings of fsspec, boto3 and object_store, which people have at hand from pandas and Polars.
 _CLOUD_PREFIX = re.compile(r"^(aws|google|azure_storage|azure)_")
@@ -29,7 +32,7 @@ _SYNONYMS = {
     "anon": "anonymous", "skip_signature": "anonymous", "endpoint_url": "endpoint", "base_url": "endpoint",
     "key": "access_key_id", "secret": "secret_access_key", "session_token": "token", "bearer_token": "token",
     "region_name": "region", "profile_name": "profile", "sas_key": "sas_token",
-    "application_credentials": "service_account", "requester_pays": "request_payer",
+    "requester_pays": "request_payer",
 }  # fmt: skip
 
 # Each of these says who is asking, so one set of options may hold only one.
@@ -41,6 +44,15 @@ _NEEDS = {
     "access_key_id": "secret_access_key", "secret_access_key": "access_key_id", "client_secret": "tenant_id",
     "tenant_id": "client_id",
 }  # fmt: skip
+
+DEFAULT_CACHE_SIZE = 10 << 30
+
+
+class Cache(NamedTuple):
+    """`cache_dir`, as an absolute path, and `cache_size`."""
+
+    folder: str
+    size: int
 
 
 class StorageOptions(Mapping[str, Any]):
@@ -111,6 +123,12 @@ class StorageOptions(Mapping[str, Any]):
     def __reduce__(self) -> tuple[Callable[..., StorageOptions], tuple[Any, ...]]:
         return _whole(self) if self._portable or not self else (StorageOptions, (None,))
 
+    def check_fits(self, scheme: str) -> None:
+        """Ignoring another cloud's keys would leave the request to the environment's identity."""
+        for name in self:
+            if name not in _NAMES_BY_SCHEME[scheme]:
+                raise ValueError(f"storage_options has {name}, which is not for {scheme}:// URLs")
+
     def portable(self) -> StorageOptions:
         """A copy that keeps its values in any pickle, for sending to the workers of a cluster."""
         return StorageOptions(self._values, portable=True)
@@ -138,7 +156,7 @@ def _checked(given: object, value: Any) -> tuple[str, Any]:
     name = _SYNONYMS.get(name, name)
     if name not in _NAMES:
         near = difflib.get_close_matches(name, _NAMES, 1)
-        hint = f"did you mean {near[0]!r}?" if near else f"it takes {', '.join(sorted(_NAMES))}"
+        hint = f"did you mean {near[0]!r}?" if near else f"it takes {', '.join(_NAMES)}"
         raise ValueError(f"storage_options has no {given!r}: {hint}")
     if isinstance(value, os.PathLike):
         value = os.fsdecode(value)

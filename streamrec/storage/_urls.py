@@ -1,8 +1,8 @@
 """Locations as text: telling URLs from paths, joining them, and showing them without secrets.
 
 Every path or URL that a user gives goes through `checked_location`, which makes a URL into a `Url`: text that
-carries its `storage_options`. `join`, `parent`, `with_suffix` and `beside` keep them. Slicing and f-strings
-do not.
+carries its `storage_options` and its cache. `join`, `parent`, `with_suffix` and `beside` keep them. Slicing
+and f-strings do not.
 """
 
 from __future__ import annotations
@@ -14,7 +14,8 @@ from collections.abc import Mapping
 from typing import Any, Self
 from urllib.parse import unquote, urlsplit
 
-from streamrec.storage._settings import NO_OPTIONS, StorageOptions
+from streamrec._checks import integer
+from streamrec.storage._settings import DEFAULT_CACHE_SIZE, NO_OPTIONS, Cache, StorageOptions
 
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 # Each scheme that is taken, with the one that stands for it.
@@ -29,26 +30,63 @@ AZURE_HOST = re.compile(r"abfss://(?P<container>[$\w-]+)@(?P<host>[\w.-]+)(?=/|$
 Location = str | os.PathLike[str]
 
 
-class Url(str):
-    """A URL, with the `storage_options` by which it is reached."""
+class _Carrier(str):
+    """A location with its settings."""
 
     options: StorageOptions
+    cache: Cache | None
 
-    def __new__(cls, text: str, options: StorageOptions = NO_OPTIONS) -> Self:
-        url = super().__new__(cls, text)
-        url.options = options
-        return url
+    def __new__(cls, text: str, options: StorageOptions = NO_OPTIONS, cache: Cache | None = None) -> Self:
+        location = super().__new__(cls, text)
+        location.options, location.cache = options, cache
+        return location
 
     def __str__(self) -> str:
-        return self  # So that `str(location)` keeps the options, as `os.fspath` does.
+        return self  # So that `str(location)` keeps the settings, as `os.fspath` does.
 
-    def __reduce__(self) -> tuple[type[Url], tuple[str, StorageOptions]]:
-        return Url, (self[:], self.options)
+    def __reduce__(self) -> tuple[type[Self], tuple[object, ...]]:
+        return type(self), (self[:], self.options, self.cache)
 
 
-def beside(location: str, text: str) -> str:
-    """`text`, which was made from `location`, with the same options."""
-    return Url(text, location.options) if isinstance(location, Url) and is_url(text) else text
+class Url(_Carrier):
+    """A URL, with the `storage_options` by which it is reached, and perhaps a cache."""
+
+
+class CachedPath(_Carrier):
+    """A path that is read through a cache."""
+
+
+def beside(location: Location, text: str) -> str:
+    """`text`, which was made from `location`, with the same settings."""
+    if isinstance(location, _Carrier) and is_url(text) == isinstance(location, Url):
+        return type(location)(text, location.options, location.cache)
+    return text
+
+
+def with_cache(location: str, cache: Cache | None) -> str:
+    if cache is None:
+        return location
+    return (
+        Url(location, as_url(location).options, cache)
+        if is_url(location)
+        else CachedPath(location, cache=cache)
+    )
+
+
+def cache_of(location: str) -> Cache | None:
+    return location.cache if isinstance(location, _Carrier) else None
+
+
+def checked_cache(cache_dir: Location | None, cache_size: int = DEFAULT_CACHE_SIZE) -> Cache | None:
+    """The two options as a user gave them."""
+    size = integer("cache_size", cache_size, 1)
+    if cache_dir is None:
+        return None
+    if not isinstance(cache_dir, str | os.PathLike):
+        raise TypeError(f"cache_dir must be a path, not {cache_dir!r}")
+    if is_url(folder := checked_location(cache_dir)):
+        raise ValueError(f"cache_dir must be a local folder, not {display(folder)}")
+    return Cache(os.path.abspath(folder), size)
 
 
 def is_url(location: Location) -> bool:
@@ -131,7 +169,9 @@ def checked_location(location: Location, storage_options: Mapping[str, Any] | No
         raise ValueError(
             f"{scheme}:// is not supported: use {', '.join(f'{s}://' for s in _SCHEMES)} or a path"
         )
-    return Url(f"{_SCHEMES[scheme.lower()]}://{rest}", options)
+    scheme = _SCHEMES[scheme.lower()]
+    options.check_fits(scheme)
+    return Url(f"{scheme}://{rest}", options, cache_of(text))
 
 
 def as_url(location: str) -> Url:

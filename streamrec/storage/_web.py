@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import re
 import threading
+import time
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from typing import TYPE_CHECKING
@@ -12,9 +13,10 @@ from typing import TYPE_CHECKING
 from streamrec import _kernel
 from streamrec.storage._buffered import Buffer
 from streamrec.storage._entry import Entry
-from streamrec.storage._files import WITNESS_BYTES
+from streamrec.storage._files import COARSEST_MTIME_SECONDS, WITNESS_BYTES
 from streamrec.storage._http import Address, finish, translated_errors
-from streamrec.storage._remote import Ranges, Remote
+from streamrec.storage._ranges import Ranges
+from streamrec.storage._remote import Remote
 from streamrec.storage._retry import FileChanged
 from streamrec.storage._urls import as_url, display, split_login
 
@@ -46,6 +48,11 @@ class Web(Remote):
 
     def ranges(self, location: str) -> Ranges:
         return _WebRanges(location)
+
+    def has_firm_version(self, entry: Entry) -> bool:
+        """Many servers make their ETags of the size and the time, so a file must have been still a while."""
+        has_e_tag = not entry.version.endswith("-")
+        return time.time() - entry.mtime > COARSEST_MTIME_SECONDS if entry.mtime else has_e_tag
 
 
 def _address(location: str) -> Address:

@@ -17,17 +17,12 @@ from streamrec.storage import _blocking
 from streamrec.storage._retry import FileChanged, Policy
 from tests.support.frames import frames
 from tests.support.s3 import SECRET_KEY, s3_variables, set_cloud_variables
-from tests.support.storage import names_of, opened, read
+from tests.support.storage import names_of, opened, payloads, read
 
 pytestmark = pytest.mark.anyio
 
 PAYLOADS = [random.Random(i).randbytes(1000) for i in range(300)]
 DATA = frames(PAYLOADS)
-
-
-def payloads(source, **options):
-    with sr.read_records(source, **options) as records:
-        return [record.data for record in records]
 
 
 def test_s3_listing(s3, s3_url):

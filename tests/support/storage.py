@@ -4,6 +4,7 @@ import errno
 import hashlib
 import os
 import re
+import ssl
 import threading
 import time
 from contextlib import asynccontextmanager
@@ -13,10 +14,12 @@ from urllib.parse import unquote
 import anyio
 import pytest
 
+import streamrec as sr
 from streamrec.discovery._source import Source
 from streamrec.storage import _retry
 from streamrec.storage._input import open_input
 from streamrec.storage._retry import Policy
+from streamrec.storage._urls import checked_cache
 
 
 def write_files(root, names, data=b"x"):
@@ -27,6 +30,17 @@ def write_files(root, names, data=b"x"):
 
 def names_of(source, **filters):
     return [entry.name for entry in Source(source, **filters).list_blocking()]
+
+
+def payloads(source, *, storage_options=None, cache_dir=None, cache_size=1 << 30, **options):
+    if storage_options or cache_dir:
+        cache = checked_cache(cache_dir, cache_size)
+        source = Source(source, storage_options=storage_options, cache=cache).list_blocking()
+    if options.get("shuffle"):
+        with sr.read_batches(source, sr.Payloads(), **options) as batches:
+            return [payload for batch in batches for payload in batch["payload"].tolist()]
+    with sr.read_records(source, **options) as records:
+        return [record.data for record in records]
 
 
 @asynccontextmanager
@@ -133,7 +147,11 @@ class _Handler(BaseHTTPRequestHandler):
         web = self.server
         path, _, query = self.path.partition("?")
         web.requests.append((self.path, self.headers))
+        web.connections.add(self.client_address)
+        self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         time.sleep(web.delay)
+        if reply := web.answer(self):
+            return self._reply(*reply)
         status, data = web.status(self), web.files.get(unquote(path))
         if status or data is None:
             return self._reply(status or 404, f"<Error><Code>Refused</Code>{query}</Error>".encode())
@@ -149,7 +167,7 @@ class _Handler(BaseHTTPRequestHandler):
         headers["Content-Range"] = f"bytes {start}-{end - 1}/{len(data)}"
         return self._reply(206, memoryview(data)[start:end], headers)
 
-    do_HEAD = do_GET
+    do_HEAD = do_POST = do_PUT = do_GET
 
     def _reply(self, status, body, headers=None):
         web = self.server
@@ -165,7 +183,7 @@ class _Handler(BaseHTTPRequestHandler):
         if web.cuts and len(body) > 1000:
             web.cuts -= 1
             body, self.close_connection = body[: len(body) // 2], True
-        if self.command == "GET":
+        if self.command != "HEAD":
             self.wfile.write(body)
 
     def log_message(self, *args):
@@ -173,13 +191,20 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class WebServer(ThreadingHTTPServer):
-    """Serves `files`, by path, on loopback. `cuts` is how many of the next large bodies break off."""
+    """Serves `files`, by path, on loopback. `cuts` is how many of the next large bodies break off.
+
+    `answer(request)` may give a status, a body and headers in place of the usual reply.
+    """
 
     request_queue_size = 128
 
-    def __init__(self):
+    def __init__(self, tls=None):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True, do_handshake_on_connect=False)
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
+        self.connections = set()
+        self.answer = lambda request: None
         self.files, self.requests = {}, []
         self.ranges, self.etags, self.chunked, self.cuts, self.delay = True, True, False, 0, 0
         self.status = lambda request: None
@@ -197,4 +222,17 @@ class WebServer(ThreadingHTTPServer):
 def web(quick_retries):
     pytest.importorskip("obstore", reason="needs the cloud extra")
     with WebServer() as server:
+        yield server
+
+
+@pytest.fixture
+def secure_web(quick_retries, tmp_path_factory):
+    """An https server. Its certificate is from a test authority, whose own is in the file `ca_bundle`."""
+    pytest.importorskip("obstore", reason="needs the cloud extra")
+    trustme = pytest.importorskip("trustme", reason="needs trustme, which makes certificates")
+    authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    with WebServer(context) as server:
+        server.ca_bundle = tmp_path_factory.mktemp("tls") / "bundle.pem"
+        server.ca_bundle.write_bytes(trustme.CA().cert_pem.bytes() + authority.cert_pem.bytes())
         yield server
