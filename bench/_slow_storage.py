@@ -1,4 +1,7 @@
-"""Storage with a delay before every request: local files made to act like a mount, and a web server."""
+"""Storage with a delay before every request: local files made to act like a mount, and a web server.
+
+The server also answers as an S3 bucket called `bucket`, whose keys are the paths. It checks no signature.
+"""
 
 import errno
 import multiprocessing
@@ -7,7 +10,8 @@ import re
 import time
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import quote, unquote
+from urllib.parse import parse_qs, quote, unquote
+from xml.sax.saxutils import escape
 
 
 def act_like_a_mount(folder, delay):
@@ -40,19 +44,44 @@ class _Ranges(BaseHTTPRequestHandler):
 
     def do_GET(self):
         time.sleep(self.server.delay)
-        path = unquote(self.path)
+        path, _, query = self.path.partition("?")
+        if "list-type" in query:
+            return self._list("/" + parse_qs(query)["prefix"][0])
+        path = unquote(path).removeprefix("/bucket")
         if path not in self.server.paths:
-            return self.send_error(404)
+            return self._start(404, 0)
         size = os.path.getsize(path)
+        if self.command == "HEAD":
+            return self._start(200, size)
         start, last = map(int, re.findall(r"\d+", self.headers["Range"]))
         count = min(last + 1, size) - start
-        self.send_response(206)
-        self.send_header("Content-Range", f"bytes {start}-{start + count - 1}/{size}")
-        self.send_header("Content-Length", str(count))
-        self.send_header("ETag", '"1"')
-        self.end_headers()
+        with self.server.sent.get_lock():
+            self.server.sent.value += count
+        self._start(206, count, f"bytes {start}-{start + count - 1}/{size}")
         with open(path, "rb") as file:
             return self.connection.sendfile(file, start, count)
+
+    do_HEAD = do_GET
+
+    def _start(self, status, length, span=None):
+        self.send_response(status)
+        if span:
+            self.send_header("Content-Range", span)
+        self.send_header("Content-Length", str(length))
+        self.send_header("ETag", '"1"')
+        self.send_header("Last-Modified", "Thu, 01 Jan 2026 00:00:00 GMT")
+        self.end_headers()
+
+    def _list(self, prefix):
+        items = "".join(
+            f"<Contents><Key>{escape(path[1:])}</Key><Size>{os.path.getsize(path)}</Size>"
+            '<ETag>"1"</ETag><LastModified>2026-01-01T00:00:00Z</LastModified></Contents>'
+            for path in sorted(self.server.paths)
+            if path.startswith(prefix)
+        )
+        body = f"<ListBucketResult>{items}</ListBucketResult>".encode()
+        self._start(200, len(body))
+        self.wfile.write(body)
 
     def log_message(self, *arguments):
         pass
@@ -61,12 +90,16 @@ class _Ranges(BaseHTTPRequestHandler):
 class _Server(ThreadingHTTPServer):
     request_queue_size = 128
 
+    def handle_error(self, request, client_address):
+        pass  # Clients hang up on ranges that they no longer want.
+
 
 @contextmanager
-def served(paths, delay):
-    """The URLs of `paths`, on loopback, from a process of its own."""
+def served(paths, delay, sent=None):
+    """The URLs of `paths`, on loopback, from a process of its own. It adds the bytes of files to `sent`."""
     with _Server(("127.0.0.1", 0), _Ranges) as server:
         server.paths, server.delay = set(paths), delay
+        server.sent = sent or multiprocessing.Value("q")
         process = multiprocessing.get_context("fork").Process(target=server.serve_forever, daemon=True)
         process.start()
         try:
