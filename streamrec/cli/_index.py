@@ -24,7 +24,14 @@ from streamrec.cli._output import (
 )
 from streamrec.cli._progress import progress_bar
 
-_USED_FLAGS = ("compression", "max_record_size", "include", "exclude")
+_USED_FLAGS = (
+    "compression",
+    "max_record_size",
+    "include",
+    "exclude",
+    "allow_missing_shards",
+    "storage_options",
+)
 
 
 class IndexFormat(enum.StrEnum):
