@@ -46,7 +46,7 @@ from .pipeline._cursor import Cursor as Cursor
 from .pipeline._records import Record as Record
 from .pipeline._records import RecordStream as RecordStream
 from .pipeline._records import read_records as read_records
-from .records._bundle import Skip as Skip
+from .records._frames import Skip as Skip
 from .records._record_file import RecordFile as RecordFile
 from .records._record_file import write_index as write_index
 from .records._writer import RecordWriter as RecordWriter

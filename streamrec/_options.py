@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from streamrec.decode._batch import Batch
     from streamrec.discovery._source import Source
     from streamrec.pipeline._cursor import Cursor
-    from streamrec.records._bundle import Skip
+    from streamrec.records._frames import Skip
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -39,7 +39,6 @@ OnError = Literal["raise", "skip", "skip_file"]
 Scope = Literal["read", "batch", "ingest"]
 
 _MIB = 1 << 20
-SHUFFLE_TRACKS = 8  # Files interleaved by a shuffle. Changing it would change every shuffled order.
 
 
 @dataclass(frozen=True)
@@ -284,13 +283,16 @@ class Options:
             raise ValueError("shuffle=True needs a fixed list of files, so it cannot go with follow=True")
         if self.follow and self.drop_remainder:
             raise ValueError("follow=True sends short batches, so it cannot go with drop_remainder=True")
-        if self.shuffle and self.max_open_files < SHUFFLE_TRACKS:
-            raise ValueError(f"shuffle=True interleaves {SHUFFLE_TRACKS} files: raise max_open_files to that")
 
     @classmethod
     def among(cls, values: Mapping[str, Any]) -> Options:
         """The options among `values`, which may hold other things. Public functions pass their `locals()`."""
         return cls(**{name: value for name, value in values.items() if name in TABLE})
+
+    @property
+    def skips_records(self) -> bool:
+        """Whether a read goes on behind a bad record, in the same file."""
+        return self.on_error not in ("raise", "skip_file")
 
     @property
     def read_ahead(self) -> int:

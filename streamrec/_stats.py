@@ -3,6 +3,19 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Literal, get_args
+
+StageName = Literal["storage", "inflate", "shuffle", "decode", "transform", "consumer"]
+
+
+@dataclass(slots=True)
+class StageTime:
+    """Where a read's time has gone."""
+
+    seconds: float = 0.0
+    """Spent in this stage, summed over threads and over the files that were waited for at once."""
+    waited: float = 0.0
+    """For which this stage held the read up: the consumer waited for it, or the workers for the consumer."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -19,6 +32,10 @@ class Stats:
     skipped_bytes: int = 0
     seconds: float = 0.0
     """From the start of the stream to its latest delivery or its end."""
+    stages: dict[StageName, StageTime] = field(
+        default_factory=lambda: {name: StageTime() for name in get_args(StageName)}, repr=False, compare=False
+    )
+    """The time of each stage. In `ingest`, the consumer is the sink."""
 
     files: int = 0
     files_done: int = 0

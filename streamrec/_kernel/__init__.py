@@ -8,9 +8,9 @@ import warnings
 from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple
 
-from streamrec._kernel._types import Buffer, ScanStatus, Spans
+from streamrec._kernel._types import Buffer, Footers, ScanStatus, Spans
 
-__all__ = ["Buffer", "KernelInfo", "ScanStatus", "Spans", "kernel_info"]
+__all__ = ["Buffer", "Footers", "KernelInfo", "ScanStatus", "Spans", "kernel_info"]
 
 
 def _choose() -> ModuleType:
@@ -47,8 +47,8 @@ crc32c = _chosen.crc32c
 masked_crc32c = _chosen.masked_crc32c
 scan_frames = _chosen.scan_frames
 find_header = _chosen.find_header
-scan_cached = _chosen.scan_cached
-read_files = _chosen.read_files
+read_ranges = _chosen.read_ranges
+read_cached = _chosen.read_cached
 gather = _chosen.gather
 write_frames = _chosen.write_frames
 first_invalid_utf8 = _chosen.first_invalid_utf8

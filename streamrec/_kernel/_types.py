@@ -11,6 +11,15 @@ from numpy.typing import NDArray
 Buffer: TypeAlias = "bytes | bytearray | memoryview | NDArray[Any]"
 Spans: TypeAlias = NDArray[np.int64]
 """C-contiguous, of shape (n, 3): buffer number, start and length, into a tuple of buffers."""
+Footers: TypeAlias = NDArray[np.int64]
+"""Of shape (n, 2): the offset in its file at which each frame ends, and its payload's masked CRC."""
+FileRange: TypeAlias = tuple[int | bytes, int, int, int, bool]
+"""A descriptor or a path; a start and an end; the file's size; and whether to guess the first frame."""
+RangeRead: TypeAlias = tuple[int, int, int, int, float]
+"""How many frames a range gave; where they start and stop; and the file's size and mtime after the read.
+
+The start and stop are -1 if a guess found no header. The size is -1 if the file could not be opened.
+"""
 
 
 class ScanStatus(IntEnum):
@@ -27,6 +36,8 @@ MAX_FEATURES = 100_000
 """Distinct names that one survey takes."""
 MAX_STEP_FILL = 256 << 20
 """Bytes of defaults and nulls for one column's steps. Two stored bytes can stand for a step of any size."""
+MAX_RECORD_VALUES = 1 << 30
+"""Bytes of integers and strings from one record, where an integer counts 8 and any string 64."""
 MAX_MESSAGE_SIZE = 2**31 - 1
 """Protobuf's own bound."""
 MIN_SHARED_SIZE = 1024
@@ -75,6 +86,7 @@ class Problem(IntEnum):
     HAS_LISTS = 7
     FOREIGN = 8
     TOO_MANY_FEATURES = 9
+    TOO_MANY_VALUES = 10
 
 
 class Fault(NamedTuple):
@@ -99,6 +111,7 @@ class Parsed(NamedTuple):
     valid: list[Any]  # A boolean a cell.
     cell_splits: list[Any]  # Where each cell's values start.
     step_splits: list[Any]  # Where each record's steps start.
+    faults: list[Fault]  # The records that were left out, in order.
 
 
 class Surveyed(NamedTuple):

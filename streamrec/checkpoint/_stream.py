@@ -17,10 +17,10 @@ from streamrec._stats import Stats
 from streamrec._threads import io_pool
 from streamrec.checkpoint._catalog import Catalog, Patterns, StoredTensor, as_patterns
 from streamrec.checkpoint._locate import checkpoint_location, open_checkpoint
+from streamrec.checkpoint._outbox import Budget, Outbox, Wakeup
+from streamrec.checkpoint._workers import Workers
 from streamrec.decode._tensor_proto import Array
-from streamrec.pipeline._budget import Outbox, Wakeup
 from streamrec.pipeline._stream import Stream
-from streamrec.pipeline._workers import Workers
 from streamrec.storage._retry import within
 from streamrec.storage._urls import Location, display, is_url
 
@@ -44,12 +44,12 @@ class LoadingStream(Stream[_T]):
         self._location = os.fsdecode(path)
         self._is_remote = is_url(self._location)
         workers = max(options.workers, _REQUESTS) if self._is_remote else options.workers
-        super().__init__(options.memory_limit, depth=2 * workers)
+        self._loaded = Outbox(Budget(options.memory_limit), depth=2 * workers)
+        super().__init__(self._loaded)
         self._subject = display(self._location)
         self.stats = options.stats or Stats()
         self._options = options
-        # A read may hang, so it stays off the threads that decode for the whole process.
-        self._workers = Workers(workers, runs_user_code=True)
+        self._workers = Workers(workers)
         self._loads: set[asyncio.Task[list[Any]]] = set()
         self._tensors: list[StoredTensor] = []
         self._catalog: Catalog
@@ -82,7 +82,8 @@ class LoadingStream(Stream[_T]):
         self._tensors = await within(timeout, path, io_pool.run(self._choose, self._catalog))
         self.stats.stored_bytes = await io_pool.run(lambda: sum(map(self._size, self._tensors)))
 
-    async def _produce(self, outbox: Outbox) -> None:
+    async def _produce(self) -> None:
+        outbox = self._loaded
         for numbers, cost in self._groups():
             await outbox.room(cost)
             # The consumer may still hold a tensor this large, so the next waits until it is asked for.
@@ -95,7 +96,7 @@ class LoadingStream(Stream[_T]):
             outbox.put(task, cost)
             del task  # It holds the array, which has to go when the consumer lets go.
 
-    async def _next_result(self) -> list[Any] | None:
+    async def _next_result(self) -> Any:
         self._demand.notify()
         try:
             return await super()._next_result()

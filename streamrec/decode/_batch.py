@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import ItemsView, Iterator, Mapping, ValuesView
 from typing import Any
 
+import numpy as np
+
 from streamrec.decode._bytes import row_numbers
-from streamrec.decode._columns import Rows, describe_column, take_rows
+from streamrec.decode._columns import Column, Rows, describe_column, take_rows
 from streamrec.decode._convert import as_column, as_mapping
+
+_PLAIN_DTYPES = frozenset(map(np.dtype, "?bBhHiIlLqQefd"))  # These need no conversion.
 
 
 class Batch(Mapping[str, Any]):
@@ -20,7 +24,7 @@ class Batch(Mapping[str, Any]):
     Without `num_rows`, `columns` may be anything that a transform may return, such as a data frame.
     """
 
-    __slots__ = ("_columns", "cursor", "num_rows", "seed")
+    __slots__ = ("_bookmark", "_columns", "_cursor", "_rows", "num_rows", "seed")
 
     def __init__(
         self,
@@ -34,11 +38,38 @@ class Batch(Mapping[str, Any]):
             columns, num_rows = _checked(columns)
         self._columns: Mapping[str, Any] = columns
         self.num_rows: int = num_rows
-        self.cursor = cursor
         self.seed = seed
+        self._cursor = cursor
+        self._bookmark: Any = None  # A function that makes the cursor, until someone asks for it.
+        self._rows: slice | None = None  # Its rows of `_columns`, until the views have been made.
+
+    def _narrow(self, start: int, stop: int) -> None:
+        """Be only these rows of the columns. Small batches are cheap, as their views are made on demand."""
+        self._rows, self.num_rows = slice(start, stop), stop - start
+
+    def _own_columns(self) -> Mapping[str, Any]:
+        if (rows := self._rows) is not None:
+            self._columns, self._rows = {name: column[rows] for name, column in self._columns.items()}, None
+        return self._columns
+
+    @property
+    def cursor(self) -> Any:
+        if self._bookmark is not None:
+            self._cursor, self._bookmark = self._bookmark(), None
+        return self._cursor
+
+    @cursor.setter
+    def cursor(self, cursor: Any) -> None:
+        self._cursor, self._bookmark = cursor, None
 
     def __getitem__(self, name: str) -> Any:
-        return self._columns[name]
+        return (self._columns if self._rows is None else self._own_columns())[name]
+
+    def values(self) -> ValuesView[Any]:
+        return self._own_columns().values()
+
+    def items(self) -> ItemsView[str, Any]:
+        return self._own_columns().items()
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._columns)
@@ -49,7 +80,7 @@ class Batch(Mapping[str, Any]):
     @property
     def nbytes(self) -> int:
         """The size of all columns."""
-        return sum(column.nbytes for column in self._columns.values())
+        return sum(column.nbytes for column in self.values())
 
     def take(self, rows: Rows) -> Batch:
         """A batch of the rows that a mask, indices or a slice choose, with the same cursor."""
@@ -58,20 +89,20 @@ class Batch(Mapping[str, Any]):
         else:
             rows = row_numbers(rows, self.num_rows)
             count = len(rows)
-        columns = {name: take_rows(column, rows) for name, column in self._columns.items()}
+        columns = {name: take_rows(column, rows) for name, column in self.items()}
         return Batch(columns, count, cursor=self.cursor, seed=self.seed)
 
     def to_arrow(self) -> Any:
         """A `pyarrow.RecordBatch` that shares memory with the numeric columns. Needs the `arrow` extra."""
         from streamrec.decode._arrow import to_record_batch
 
-        return to_record_batch(self._columns, self.num_rows)
+        return to_record_batch(self._own_columns(), self.num_rows)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Batch, (dict(self._columns), self.num_rows), (None, {"cursor": self.cursor, "seed": self.seed})
+        return Batch, (dict(self.items()), self.num_rows), (None, {"cursor": self.cursor, "seed": self.seed})
 
     def __repr__(self) -> str:
-        columns = ", ".join(f"{name!r}: {describe_column(column)}" for name, column in self._columns.items())
+        columns = ", ".join(f"{name!r}: {describe_column(column)}" for name, column in self.items())
         return f"<Batch of {self.num_rows} rows: {{{columns}}}>"
 
 
@@ -87,10 +118,13 @@ def naming_column(name: str) -> Iterator[None]:
 
 
 def _checked(values: Any) -> tuple[dict[str, Any], int]:
-    columns = {}
+    columns: dict[str, Column] = {}
     for name, value in as_mapping(values).items():
         if not isinstance(name, str):
             raise TypeError(f"column names must be str, found {name!r}")
+        if type(value) is np.ndarray and value.ndim and value.dtype in _PLAIN_DTYPES:
+            columns[name] = value
+            continue
         with naming_column(name):
             columns[name] = as_column(value)
     name_by_length = {len(column): name for name, column in reversed(columns.items())}

@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 import bisect
+import copy
+import difflib
 import functools
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from streamrec import _kernel
 from streamrec._errors import LimitError
-from streamrec._kernel._types import Fault, Kind, Surveyed
+from streamrec._kernel._types import Absence, Fault, Kind, Parsed, Surveyed
 from streamrec.decode._columns import Bytes, Column
-from streamrec.decode._decoder import Decoder, Misfit
+from streamrec.decode._decoder import Decoder, Fitted, Misfit
 from streamrec.decode._example_columns import STORED_DTYPES, FeatureReader
-from streamrec.decode._specs import Spec, VarLen
+from streamrec.decode._kinds import Kinds
+from streamrec.decode._specs import Serialized, Spec, VarLen
 
 MAX_SPARSE_CELLS = 1 << 24
 """With no spec, rows times features of one batch, unless its records have as many bytes."""
 
 _SCREENED_ROWS = 4096
+_NAMES_DOUBTED = 20
+_NAMES_COMPARED = 1000
 
 Specs: TypeAlias = Mapping[str, Spec]
 _Kinds: TypeAlias = tuple[tuple[bytes, int], ...]
@@ -35,15 +40,46 @@ class _Plan(Decoder):
             (reader.wanted.name, reader.wanted.stepped): reader for reader in self._readers
         }
         self._unfinished = [(i, reader) for i, reader in enumerate(self._readers) if not reader.is_plain]
-        self._checks_values = any(reader.checks_values for reader in self._readers)
         self._parser = _kernel.Parser([reader.wanted for reader in self._readers], sequences=sequences)
+        # Tensors, and the steps that stand in for absent ones, share a limit with the rest of their batch.
+        self._is_rowwise = not any(
+            isinstance(reader.spec, Serialized)
+            or (reader.wanted.stepped and reader.wanted.absence > Absence.EMPTY)
+            for reader in self._readers
+        )
 
     def _decode(self, payloads: Bytes) -> dict[str, Column]:
         parsed = self._parser.parse(payloads._buffers, payloads._spans)
-        if isinstance(parsed, Fault):
-            if self._checks_values and parsed.row:
-                self._decode(payloads[: parsed.row])  # An earlier row may have a bad value.
-            raise self.explain(parsed, payloads)
+        columns = self._columns(parsed)  # A row before the fault may have a bad value, and comes first.
+        if parsed.faults:
+            raise self.explain(parsed.faults[0], payloads)
+        return columns
+
+    def _decode_fitting(self, payloads: Bytes, keep_going: bool) -> Fitted:
+        if self._is_rowwise:
+            parsed = self._parser.parse(payloads._buffers, payloads._spans, keep_going)
+            try:
+                return Fitted(self._columns(parsed), [self.explain(f, payloads) for f in parsed.faults])
+            except Misfit:  # A value that the kernel does not judge, such as one too large for its dtype.
+                del parsed
+        return super()._decode_fitting(payloads, keep_going)
+
+    def _doubts(self, payloads: Bytes) -> list[str]:
+        optional = [reader for reader in self._readers if reader.wanted.absence != Absence.REFUSE]
+        if not optional:
+            return []
+        found = _kernel.survey(payloads._buffers, payloads._spans, context=True, lists=True)
+        stored = {name.decode() for name, _ in (*found.features, *found.lists)}
+        absent = [reader.name for reader in optional if reader.name not in stored]
+        spare = {name.lower(): name for name in sorted(stored.difference(self._names))[:_NAMES_COMPARED]}
+        return [
+            f"none of the first {len(payloads)} records has the feature {name!r}."
+            f" The nearest name that they have is {spare[nearest]!r}"
+            for name in absent[:_NAMES_DOUBTED]
+            for nearest in difflib.get_close_matches(name.lower(), spare, 1)
+        ]
+
+    def _columns(self, parsed: Parsed) -> dict[str, Column]:
         columns = dict(zip(self._names, parsed.values, strict=True))
         misfits = []
         for number, reader in self._unfinished:
@@ -89,6 +125,28 @@ class ExampleDecoder(Decoder):
             functools.partial(_plan, features, self._lists, self._sequences)
         )
         self._plan = None if features is None or self._lists is None else self._plan_for((), ())
+        self._is_rowwise = self._plan is not None and self._plan._is_rowwise
+        self._learns_kinds = self._plan is None
+        self._kinds: Kinds | None = None
+
+    def _for_read(self, kinds: Mapping[str, str]) -> Decoder:
+        if self._plan is not None:
+            return self
+        own = copy.copy(self)
+        own._kinds = Kinds(self._survey_freely, kinds)
+        return own
+
+    def _learn(self, payloads: Bytes) -> None:
+        if self._kinds is not None:
+            self._kinds.learn(payloads)
+
+    def _doubts(self, payloads: Bytes) -> list[str]:
+        return self._plan_for((), ())._doubts(payloads)
+
+    def _decode_fitting(self, payloads: Bytes, keep_going: bool) -> Fitted:
+        if self._plan is None:
+            return super()._decode_fitting(payloads, keep_going)
+        return self._plan._decode_fitting(payloads, keep_going)
 
     def _decode(self, payloads: Bytes) -> dict[str, Column]:
         if self._plan is not None:
@@ -122,6 +180,9 @@ class ExampleDecoder(Decoder):
         return sorted(misfits, key=lambda misfit: misfit.row)
 
     def _survey(self, payloads: Bytes) -> Surveyed:
+        return self._survey_freely(payloads) if self._kinds is None else self._kinds.survey(payloads)
+
+    def _survey_freely(self, payloads: Bytes) -> Surveyed:
         lists = self._lists is None if self._sequences else None
         return _kernel.survey(payloads._buffers, payloads._spans, context=self._features is None, lists=lists)
 

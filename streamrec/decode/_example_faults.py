@@ -7,7 +7,7 @@ from collections.abc import Collection
 
 from streamrec._errors import LimitError
 from streamrec._kernel._plain import stored_names
-from streamrec._kernel._types import MAX_FEATURES, MAX_STEP_FILL, Fault, Kind, Problem
+from streamrec._kernel._types import MAX_FEATURES, MAX_RECORD_VALUES, MAX_STEP_FILL, Fault, Kind, Problem
 from streamrec.decode._decoder import Misfit
 from streamrec.decode._example_columns import STORED_DTYPES, FeatureReader, label
 from streamrec.decode._specs import Fixed, Nullable
@@ -27,6 +27,9 @@ def explain(fault: Fault, payload: bytes, reader: FeatureReader | None) -> Misfi
     if fault.problem == Problem.TOO_MUCH_FILL:
         reason = f"{what}: steps with no values need more than {MAX_STEP_FILL} bytes of filling in one batch"
         return Misfit(fault.row, reader.name, f"{reason}; read it as VarLen", LimitError, MAX_STEP_FILL)
+    if fault.problem == Problem.TOO_MANY_VALUES:
+        reason = f"{what}: the record's values would take more than the limit of {MAX_RECORD_VALUES} bytes"
+        return Misfit(fault.row, reader.name, reason, LimitError, MAX_RECORD_VALUES)
     return Misfit(fault.row, reader.name, f"{what}: {_feature_problem(fault, reader, payload)}")
 
 

@@ -55,7 +55,7 @@ class RecordSource(BatchSource):
 
     def _feed(self, resume: Cursor | None, stats: Stats, options: Options) -> BatchStream:
         options = dataclasses.replace(options, resume=resume, stats=stats)
-        self._latest = BatchStream(self._source, options, self._decoder, for_sink=True)
+        self._latest = BatchStream(self._source, options, self._decoder, sink_kinds={})
         return self._latest
 
     def _would_list(self, destination: str) -> bool:

@@ -24,7 +24,7 @@ from streamrec.ingestion._ingest_job import Job, StopEvent
 from streamrec.ingestion._sink import LoggedSink, Sink, as_sink, is_async
 from streamrec.ingestion._state import SinkWithState
 from streamrec.pipeline._cursor import Cursor
-from streamrec.records._bundle import Skip
+from streamrec.records._frames import Skip
 from streamrec.storage._urls import as_url, is_url
 
 _POLL_SECONDS = 0.05

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from streamrec._options import OnError, Options, takes_options
@@ -11,51 +12,67 @@ from streamrec.decode._batch import Batch
 from streamrec.decode._choose import DecoderLike, make_decoder
 from streamrec.decode._decoder import Decoder
 from streamrec.discovery._source import Source
-from streamrec.pipeline._assemble import Assembler
-from streamrec.pipeline._batcher import Batcher
-from streamrec.pipeline._budget import Outbox
+from streamrec.engine._batch import Delivery
 from streamrec.pipeline._cursor import Cursor
-from streamrec.pipeline._dispatch import Dispatcher
-from streamrec.pipeline._source_stream import Intake, SourceStream
-from streamrec.records._bundle import Skip
+from streamrec.pipeline._source_stream import SourceStream, cursor_at
+from streamrec.records._frames import Skip
+from streamrec.stages import _read
+
+_SINK_BATCHES_IN_MEMORY = 16
 
 
 class BatchStream(SourceStream[Batch]):
     """What `read_batches` returns. Use it with `async with` and `async for`, or `with` and `for`."""
 
-    def __init__(self, source: Source, options: Options, decoder: Decoder, *, for_sink: bool = False) -> None:
-        """A stream `for_sink` keeps a ledger, and gives an empty batch when only the cursor has moved."""
-        super().__init__(source, options, decoder, ledger=for_sink)
-        self._for_sink = for_sink
-        self._assembler = Assembler(decoder, options)
-        # An offer passes by all that looks at records between their reader and the batcher.
-        flow = self._flow
-        is_picky = flow.screen or options.limit is not None or options.max_bytes is not None
-        flow.takes_offers = not (is_picky or options.follow or options.shuffle or self._runs_user_code)
+    def __init__(
+        self,
+        source: Source,
+        options: Options,
+        decoder: Decoder,
+        *,
+        sink_kinds: Mapping[str, str] | None = None,
+    ) -> None:
+        """A stream for a sink has `sink_kinds`, the stored dtypes of the columns that the sink knows.
+
+        It keeps a ledger, cuts batches by bytes too, and gives an empty batch when only the cursor has moved.
+        """
+        self._is_for_sink = sink_kinds is not None
+        runs_user_code = options.transform is not None or decoder._runs_user_code
+        super().__init__(source, options, is_tracked=self._is_for_sink, runs_user_code=runs_user_code)
+        self._decoder = decoder._for_read(sink_kinds or {})
 
     @property
     def _is_replayable(self) -> bool:
-        return self._flow.replayable
+        return self._plan.is_replayable
 
-    async def _forward(self, intake: Intake, outbox: Outbox) -> None:
-        dispatcher = Dispatcher(self._flow, self._assembler, runs_user_code=self._runs_user_code)
-        await Batcher(self._options, dispatcher).run(intake)
+    def _read(self) -> Coroutine[Any, Any, None]:
+        options = self._plan.options
+        cuts_by_bytes = self._is_for_sink and not options.drop_remainder
+        batch_bytes = max(1, options.memory_limit // _SINK_BATCHES_IN_MEMORY) if cuts_by_bytes else None
+        return _read.read_batches(self._scheduler, self._plan, self._decoder, batch_bytes)
 
-    def _unpack(self, result: list[Any]) -> Iterator[Batch]:
+    def _unpack(self, result: list[Delivery]) -> Iterator[Batch]:
+        stats = self._plan.stats
+        self._note_time()
         result.reverse()
         while result:
-            steps, batch, *_, error = result.pop()  # So that a batch which the consumer drops is freed.
-            self._report(steps)
-            self._deliver(steps)
+            batch, trail, stop, records, nbytes, skips, _ = result.pop()
+            if skips:
+                self._report(skips)
+            if trail is None:
+                continue
+            self._position = position = partial(cursor_at, trail, stop)
+            stats.records += records
+            stats.bytes += nbytes
             if batch is not None:
-                self._flow.stats.batches += 1
-            elif self._for_sink and steps:
+                stats.batches += 1
+            elif self._is_for_sink:
                 batch = Batch({}, 0)
             if batch is not None:
-                batch.cursor = self.cursor
-                yield batch
-            if error is not None:
-                raise error
+                batch._bookmark = position
+                handed = [batch]
+                del batch  # So that a batch which the consumer drops is freed.
+                yield handed.pop()
 
 
 @takes_options

@@ -2,52 +2,52 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Coroutine, Iterable, Iterator
 from typing import Any
 
 from streamrec._options import OnError, Options, takes_options
 from streamrec._stats import Stats
 from streamrec._threads import io_pool
-from streamrec.discovery._source import Source
-from streamrec.pipeline._budget import Outbox
-from streamrec.pipeline._channel import Pause
+from streamrec.engine._accept import Trail
 from streamrec.pipeline._cursor import Cursor
-from streamrec.pipeline._source_stream import Intake, SourceStream
-from streamrec.records._bundle import Skip
+from streamrec.pipeline._source_stream import SourceStream
+from streamrec.plan._split import Split
+from streamrec.records._frames import Skip
 from streamrec.records._index import load_index
-from streamrec.storage._entry import Entry
+from streamrec.stages import _read
 
-_INDEX_BLIND = ("offset", "skip", "limit", "shard", "resume", "max_bytes", "compression", "max_record_size")
+# With any of these options, the number of a file's records is not the number that a read would give.
+_INDEX_BLIND = (
+    "offset", "skip", "limit", "shard", "resume", "max_bytes", "compression", "max_record_size", "on_error",
+)  # fmt: skip
 
 
 class _Count(SourceStream[None]):
     """Reads and verifies, and makes nothing of the records."""
 
-    def __init__(self, source: Source, options: Options) -> None:
-        super().__init__(source, options)
-        self.indexed = 0
-        default = Options()
-        if all(getattr(options, name) == getattr(default, name) for name in _INDEX_BLIND):
-            self._flow.narrow = lambda entries: io_pool.run(self._without_indexed, entries)
+    async def _prepare(self) -> None:
+        await super()._prepare()
+        plan, default = self._plan, Options()
+        if all(getattr(plan.options, name) == getattr(default, name) for name in _INDEX_BLIND):
+            plan.splits = await io_pool.run(
+                lambda: [split for split in plan.splits if not self._count_index(split)]
+            )
 
-    def _without_indexed(self, entries: list[Entry]) -> list[Entry]:
-        rest = []
-        for entry in entries:
-            index = load_index(entry.location) if entry.location else None
-            if index is None:
-                rest.append(entry)
-            else:
-                self.indexed += len(index)
-        return rest
+    def _count_index(self, split: Split) -> bool:
+        index = load_index(split.entry.location) if split.entry.location else None
+        if index is not None:
+            self.stats.records += len(index)
+            self.stats.files_done += 1
+            self.stats.stored_bytes -= split.size or 0
+        return index is not None
 
-    async def _forward(self, intake: Intake, outbox: Outbox) -> None:
-        while not isinstance(step := await intake.get(None), Pause):
-            await outbox.room(0)
-            outbox.put_ready([step], charged=step.cost)
+    def _read(self) -> Coroutine[Any, Any, None]:
+        return _read.read_records(self._scheduler, self._plan, keeps_payloads=False)
 
-    def _unpack(self, result: list[Any]) -> Iterator[None]:
-        self._report(result)
-        self._deliver(result)
+    def _unpack(self, result: tuple[None, Trail, range]) -> Iterator[None]:
+        _, trail, rows = result
+        self._count(trail, rows)
+        self._pass_tail(trail)
         return iter(())
 
 
@@ -93,5 +93,4 @@ def count_records(
     before = stream.stats.records
     with stream:
         next(stream, None)
-    stream.stats.records += stream.indexed
     return stream.stats.records - before

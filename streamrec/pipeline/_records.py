@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
-import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Coroutine, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 from streamrec._options import OnError, Options, takes_options
 from streamrec._stats import Stats
-from streamrec.pipeline._budget import Outbox
-from streamrec.pipeline._channel import END, IDLE, Pause
+from streamrec.engine._accept import Trail
+from streamrec.engine._bundle import Bundle
 from streamrec.pipeline._cursor import Cursor
-from streamrec.pipeline._source_stream import Intake, SourceStream
-from streamrec.pipeline._steps import Chunk, Step
-from streamrec.records._bundle import Skip
+from streamrec.pipeline._source_stream import SourceStream, cursor_at
+from streamrec.plan._split import Progress
+from streamrec.records._frames import Skip
 from streamrec.records._header import FRAME_OVERHEAD
-
-# Between results, the event loop has a turn.
-_MOST_RECORDS = 1024
-_MOST_STEPS = 256
+from streamrec.stages import _read
 
 
 @dataclasses.dataclass(slots=True)
@@ -36,7 +33,7 @@ class Record:
 class RecordStream(SourceStream[Record]):
     """What `read_records` returns. Use it with `async with` and `async for`, or `with` and `for`."""
 
-    _chunk: Chunk | None = None  # The one whose records are being handed out,
+    _trail: Trail | None = None  # Of the records that are being handed out:
     _given = 0  # how many of them have been,
     _counted = 0  # and how many of those the cursor and the stats know of.
 
@@ -53,58 +50,33 @@ class RecordStream(SourceStream[Record]):
         return super().cursor
 
     def _count_given(self) -> None:
-        if self._chunk is not None and self._counted < self._given:
-            start, self._counted = self._counted, self._given
-            self._deliver([self._chunk.cut(start, self._counted)])
+        if self._trail is not None and self._counted < self._given:
+            self._count(self._trail, range(self._counted, self._given))
+            self._position, self._counted = partial(cursor_at, self._trail, self._given), self._given
 
     async def _finish(self) -> None:
         self._count_given()
-        self._chunk = None
-        await super()._finish()
 
-    async def _forward(self, intake: Intake, outbox: Outbox) -> None:
-        steps: list[Step] = []
-        records = 0
+    def _read(self) -> Coroutine[Any, Any, None]:
+        return _read.read_records(self._scheduler, self._plan, keeps_payloads=True)
 
-        async def send() -> None:
-            nonlocal steps, records
-            sent, steps, records = steps, [], 0
-            if sent:
-                await outbox.room(0)
-                outbox.put_ready(sent, charged=sum(step.cost for step in sent))
-
-        try:
-            while (step := await intake.get(time.monotonic() if steps else None)) is not END:
-                if isinstance(step, Chunk):
-                    for start in range(0, len(step), _MOST_RECORDS):
-                        steps.append(part := step.cut(start, start + _MOST_RECORDS))
-                        if (records := records + len(part)) >= _MOST_RECORDS:
-                            await send()
-                elif not isinstance(step, Pause):
-                    steps.append(step)
-                if step is IDLE or len(steps) >= _MOST_STEPS:
-                    await send()
-        except Exception:
-            await send()
-            raise
-        await send()
-
-    def _unpack(self, result: list[Any]) -> Iterator[Record]:
-        for step in result:
-            if not isinstance(step, Chunk):
-                self._report([step])
-                self._deliver([step])
-                continue
-            self._chunk, self._given, self._counted = step, 0, 0
-            data, path, shift = memoryview(step.buffers[0]), step.file.path, step.shift
-            for row, (_, start, length) in enumerate(step.spans.tolist()):
-                self._given = row + 1
-                offset = start + shift
-                index = step.first + row * step.stride if step.numbered else None
-                payload = data[start : start + length].tobytes()
+    def _unpack(self, result: tuple[Bundle, Trail, range]) -> Iterator[Record]:
+        bundle, trail, rows = result
+        self._trail, self._given, self._counted = trail, rows.start, rows.start
+        if rows:
+            (step,) = bundle.cut(rows.start, rows.stop).progress
+            assert isinstance(step, Progress)
+            path, _, index = step.locate(0)
+            views = [memoryview(buffer) for buffer in bundle.buffers]
+            places = zip(bundle.spans[rows.start : rows.stop].tolist(), step.offsets().tolist(), strict=True)
+            for (number, start, length), offset in places:
+                self._given += 1
+                payload = views[number][start : start + length].tobytes()
                 yield Record(payload, path, offset, offset + length + FRAME_OVERHEAD, index)
+                index = None if index is None else index + step.rows.step
             self._count_given()
-            self._chunk = None
+        if rows.stop == len(bundle):
+            self._pass_tail(trail)
 
 
 @takes_options

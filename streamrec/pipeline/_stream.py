@@ -21,13 +21,12 @@ import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterator
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, Protocol, Self, TypeVar
 
 import anyio
 
 from streamrec._errors import printable
 from streamrec._stats import Stats
-from streamrec.pipeline._budget import Budget, Outbox
 from streamrec.pipeline._iterators import AwaitingIterator, BlockingIterator
 from streamrec.pipeline._portal import portal
 
@@ -39,6 +38,19 @@ _EXIT_SECONDS = 2.0
 _blocking_streams: weakref.WeakSet[Stream[Any]] = weakref.WeakSet()
 
 
+class Outbox(Protocol):
+    """Results on their way to the consumer, in order."""
+
+    async def get(self) -> Any:
+        """The next result, or None at the end. Cancelling the call loses nothing."""
+
+    def end(self, error: BaseException | None = None) -> None:
+        """Nothing follows the results that are queued but the error, if there is one."""
+
+    def discard(self) -> None:
+        """Drop what was not delivered."""
+
+
 class Stream(ABC, Generic[_T]):
     """Items made in the background. Leaving the block stops the work and closes the files.
 
@@ -47,9 +59,8 @@ class Stream(ABC, Generic[_T]):
 
     _subject = ""  # What is being read, for `repr`.
 
-    def __init__(self, memory_limit: int, depth: int) -> None:
-        """Up to `depth` results, of `memory_limit` bytes in all, wait for the consumer."""
-        self._outbox = Outbox(Budget(memory_limit), depth)
+    def __init__(self, outbox: Outbox) -> None:
+        self._outbox = outbox
         self._task: asyncio.Task[None] | None = None
         self._scope: anyio.CancelScope | None = None
         self._unpacked: Iterator[_T] = iter(())
@@ -70,12 +81,13 @@ class Stream(ABC, Generic[_T]):
         """Do the work whose errors should come from entering the block."""
 
     @abstractmethod
-    async def _produce(self, outbox: Outbox) -> None:
+    async def _produce(self) -> None:
         """Fill the outbox. An error raised here reaches the consumer after all that was put."""
 
-    def _unpack(self, result: list[Any]) -> Iterator[_T]:
+    def _unpack(self, result: Any) -> Iterator[_T]:
         """Turn one result into items. It runs in the consumer's task or thread, as they are asked for."""
-        return iter(result)
+        items: Iterator[_T] = iter(result)
+        return items
 
     async def _finish(self) -> None:
         """Clean up once the background task has ended."""
@@ -133,7 +145,7 @@ class Stream(ABC, Generic[_T]):
     async def _run(self, scope: anyio.CancelScope) -> None:
         try:
             with scope:
-                await self._produce(self._outbox)
+                await self._produce()
         except asyncio.CancelledError:
             self._outbox.end(RuntimeError("the stream's background task was cancelled"))
             raise
@@ -234,7 +246,7 @@ class Stream(ABC, Generic[_T]):
             self._error, self._fetched = error, []
         self._bell.put(None)
 
-    async def _next_result(self) -> list[Any] | None:
+    async def _next_result(self) -> Any:
         if self._fetching:
             raise RuntimeError("another task is already waiting for this stream")
         self._fetching = True
@@ -251,7 +263,7 @@ class Stream(ABC, Generic[_T]):
         finally:
             self._fetching = False
 
-    def _items(self, result: list[Any]) -> Iterator[_T]:
+    def _items(self, result: Any) -> Iterator[_T]:
         """Put off `_unpack` until `_next_unpacked` asks, so that all its errors are stored."""
         yield from self._unpack(result)
 

@@ -16,7 +16,7 @@ _MASK_DELTA = 0xA282EAD8
 _ABSURD_LENGTH = 1 << 40
 
 
-def payload_length(header: bytes | memoryview) -> int | None:
+def payload_length(header: bytes | bytearray | memoryview) -> int | None:
     """The length in the header that `header` begins with, or None if there is no valid one."""
     if len(header) < HEADER_SIZE:
         return None

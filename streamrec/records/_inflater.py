@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Generator
 
 from streamrec._errors import Error, LimitError, TruncatedError
-from streamrec.records._bundle import Break, Signal
 from streamrec.records._codecs import CODECS
+from streamrec.records._frames import Break, Signal
 from streamrec.records._members import PIPE_HISTORY, READ_SIZE, Piece, advance_to
 from streamrec.records._window import Steps, Window
 

@@ -15,7 +15,7 @@ from collections.abc import Callable, Generator
 from typing import Protocol, cast
 
 from streamrec._errors import CorruptError, LimitError, TruncatedError
-from streamrec.records._bundle import Break, Signal
+from streamrec.records._frames import Break, Signal
 from streamrec.records._one_pass import OnePassInflater
 from streamrec.records._window import Steps, Window
 

@@ -1,4 +1,4 @@
-"""Cutting a stream of bytes into bundles of checked frames. It does no I/O, and is fed by its caller."""
+"""Cutting a stream of bytes into checked frames. It does no I/O, and is fed by its caller."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from streamrec import _kernel
 from streamrec._errors import CorruptError, Error, LimitError, TruncatedError, printable
 from streamrec._kernel import ScanStatus
 from streamrec.records import _detect
-from streamrec.records._bundle import Break, Bundle, Position, Signal, Skip
 from streamrec.records._codecs import PLAIN, normalize_compression
+from streamrec.records._frames import Break, Frames, Position, Signal, Skip
 from streamrec.records._header import (
     FRAME_OVERHEAD,
     HEADER_SIZE,
@@ -102,7 +102,7 @@ class FrameReader:
         """How far into the uncompressed data bytes have been taken in, delivered or not."""
         return self._window.base + self._window.hi if self.codec else 0
 
-    def read(self, size: int) -> Bundle | Skip | Signal:
+    def read(self, size: int) -> Frames | Skip | Signal:
         """About `size` bytes of frames, or fewer if the input has no more yet.
 
         A larger frame comes alone, after an AGAIN that lets the caller make room for `pending_size`.
@@ -137,7 +137,7 @@ class FrameReader:
                 return result
         return Signal.AGAIN
 
-    def _scan(self, size: int, verify: bool, max_records: int) -> Bundle | Signal | None:
+    def _scan(self, size: int, verify: bool, max_records: int) -> Frames | Signal | None:
         """Take frames from the window. None means that there is more to do at once."""
         window, next_size = self._window, self._next_size
         # If frames are alike, this ends just after a header, which leaves next to nothing to carry over.
@@ -151,13 +151,14 @@ class FrameReader:
         end = min(window.hi, lo + wanted)
         if end - lo < max(next_size, HEADER_SIZE):
             return self._starved(stall)
-        spans, stop, status = _kernel.scan_frames(
+        spans, footers, stop, status = _kernel.scan_frames(
             window.buffer,
             lo,
             end,
             verify=verify,
             max_record_size=self._max_record_size,
             max_records=max_records,
+            base=window.base,
         )
         window.lo = stop
         has_header = status == ScanStatus.INCOMPLETE and end - stop >= HEADER_SIZE
@@ -165,7 +166,7 @@ class FrameReader:
         if stop > lo:
             start = self.position
             self.position = Position(window.base + stop, start.records + len(spans), start.numbered)
-            return Bundle(window.buffer, spans, window.base, start, self.position)
+            return Frames((window.buffer,), spans, footers, start.offset)
         if status != ScanStatus.INCOMPLETE:
             self._task = self._bad_frame(status)
         return None
@@ -202,7 +203,12 @@ class FrameReader:
 
     def _open(self, size: int) -> Steps[Skip | None]:
         raw, start = self._raw, self._start
-        found = yield from self._sniff(_detect.PROBE_SIZE if start.offset else max(size, _detect.PROBE_SIZE))
+        if self._index and start.offset:  # It has been checked against the file, so this saves a read.
+            found = self._index.codec
+        else:
+            found = yield from self._sniff(
+                _detect.PROBE_SIZE if start.offset else max(size, _detect.PROBE_SIZE)
+            )
         codec = self._compression
         if codec == "auto":
             codec = PLAIN if found == _detect.UNKNOWN else found

@@ -13,13 +13,14 @@ from typing import Any, Literal, Self, SupportsIndex, overload
 import numpy as np
 from numpy.typing import NDArray
 
+from streamrec import _kernel
 from streamrec._checks import boolean, integer, plain_function
 from streamrec._errors import CorruptError, DataLossError, Error, TruncatedError
 from streamrec.records import _index
-from streamrec.records._bundle import Bundle, Position, Signal
 from streamrec.records._codecs import PLAIN, normalize_compression
 from streamrec.records._detect import PROBE_SIZE, UNKNOWN, detect_codec, sniff
-from streamrec.records._header import FRAME_OVERHEAD, HEADER_SIZE, payload_is_intact, payload_length
+from streamrec.records._frames import Frames, Position, Signal
+from streamrec.records._header import FOOTER_SIZE, FRAME_OVERHEAD, HEADER_SIZE, payload_length
 from streamrec.records._index import Index, Stamp
 from streamrec.records._reader import DEFAULT_MAX_RECORD_SIZE, FrameReader, record_too_large
 from streamrec.records._text_index import check_text_index, format_text_index, parse_text_index
@@ -41,7 +42,8 @@ def build_index(
     on_progress: Callable[[int], object] | None = None,
 ) -> Index:
     """Walk a file's frames. The index's stamp holds only the size."""
-    members, offsets = array("q"), []
+    members = array("q")
+    offsets: list[NDArray[np.int64]] = []
     reader = FrameReader(
         file.as_input(),
         file.path,
@@ -51,13 +53,13 @@ def build_index(
         on_member=lambda *pair: members.extend(pair),
     )
     while (found := reader.read(_BUNDLE_SIZE)) is not Signal.END:
-        if isinstance(found, Bundle):
-            offsets.append(found.spans[:, 1] + (found.base - HEADER_SIZE))
+        if isinstance(found, Frames):
+            offsets.append(found.footers[:, 0].copy())
         if on_progress:
             on_progress(reader.input.position)
     return Index(
         reader.codec or PLAIN,
-        np.concatenate([*offsets, [reader.position.offset]]).astype(np.int64, copy=False),
+        np.concatenate([[0], *offsets]).astype(np.int64, copy=False),
         np.array(members, np.int64).reshape(-1, 2),
         Stamp(reader.input.position, 0, 0),
     )
@@ -263,11 +265,14 @@ class RecordFile:
             frame = frame[: handles.file.readinto_at(offset, frame)]
         else:
             frame = self._inflate(handles, self._index, Position(offset, number), size)
+        _, _, stop, status = _kernel.scan_frames(
+            frame, 0, len(frame), verify=self._verify, max_record_size=length, max_records=1
+        )
+        if stop == size:
+            return bytes(frame[HEADER_SIZE:-FOOTER_SIZE])
         found = payload_length(frame)
         error: DataLossError
-        if found == length and len(frame) == size:
-            if not self._verify or payload_is_intact(frame):
-                return bytes(frame[HEADER_SIZE:-4])
+        if found == length and status == _kernel.ScanStatus.BAD_PAYLOAD:
             error = CorruptError("the payload does not match its CRC", **place)
         elif len(frame) < size or (
             self._listed is not None and offset + FRAME_OVERHEAD + (found or 0) > handles.file.size
@@ -278,9 +283,9 @@ class RecordFile:
         raise error
 
     def _inflate(self, handles: _Handles, index: Index, frame: Position, size: int) -> memoryview:
-        """Each thread keeps its reader and last bundle, so that reading forward inflates the file once."""
-        reader, bundle = vars(handles.thread).pop("recent", (None, None))
-        if not (bundle and bundle.start.offset <= frame.offset < bundle.end.offset):
+        """Each thread keeps its reader and last frames, so that reading forward inflates the file once."""
+        reader, frames = vars(handles.thread).pop("recent", (None, None))
+        if not (frames and frames.start <= frame.offset < frames.stop):
             if not (reader and index.member_at(frame.offset)[1] <= reader.position.offset <= frame.offset):
                 reader = FrameReader(
                     handles.file.as_input(),
@@ -293,13 +298,13 @@ class RecordFile:
                 )
             while reader.pass_over(offset=frame.offset) is Signal.AGAIN:
                 pass
-            while (bundle := reader.read(size)) is Signal.AGAIN:
+            while (frames := reader.read(size)) is Signal.AGAIN:
                 pass
-            if not isinstance(bundle, Bundle) or bundle.start.offset != frame.offset:
+            if not isinstance(frames, Frames) or frames.start != frame.offset:
                 return memoryview(bytes(size))
-        handles.thread.recent = reader, bundle
-        start = frame.offset - bundle.base
-        return memoryview(bundle.buffer)[start : min(start + size, bundle.end.offset - bundle.base)]
+        handles.thread.recent = reader, frames
+        start = frames.spans.item(0, 1) - HEADER_SIZE + frame.offset - frames.start
+        return memoryview(frames.buffers[0])[start : start + min(size, frames.stop - frame.offset)]
 
 
 class _Handles:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from streamrec import _kernel
-from streamrec.records._bundle import Break, Signal
+from streamrec.records._frames import Break, Signal
 from streamrec.records._header import (
     FRAME_OVERHEAD,
     HEADER_SIZE,

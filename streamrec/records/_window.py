@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamrec import _kernel
-from streamrec.records._bundle import Break, Signal
+from streamrec.records._frames import Break, Signal
 
 _T = TypeVar("_T")
 # Work that pauses by yielding what the reader should answer meanwhile.

@@ -8,8 +8,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import anyio
 import numpy as np
@@ -17,7 +16,6 @@ from anyio.abc import TaskGroup
 
 from streamrec.storage._retry import Policy
 
-_T = TypeVar("_T")
 Buffer = Any  # Anything contiguous with the buffer protocol, which has no type before Python 3.12.
 
 _TINY_CHUNK = 4096
@@ -38,14 +36,6 @@ class Input(ABC):
     @abstractmethod
     def readinto(self, view: Buffer) -> int | None:
         """Never blocks. Gives the number of bytes, 0 at the end, or None for "await `fill` first"."""
-
-    def read_cached(self, offset: int, view: Buffer) -> int | None:
-        """Like `readinto`, at any offset and from many threads, if the bytes are in the page cache."""
-        return None
-
-    def use_descriptor(self, call: Callable[[int], _T]) -> _T | None:
-        """Give `call` the file's descriptor, from any thread, if it has one. It stays open meanwhile."""
-        return None
 
     @abstractmethod
     def seek(self, offset: int) -> None:

@@ -17,7 +17,7 @@ from streamrec.storage._buffered import Buffer, Input
 from streamrec.storage._cache import Copy
 from streamrec.storage._cached import CachedInput, CachedRanges
 from streamrec.storage._entry import Entry, local_entry
-from streamrec.storage._files import COARSEST_MTIME_SECONDS, Descriptor, Identity
+from streamrec.storage._files import COARSEST_MTIME_SECONDS, Descriptor, Witness
 from streamrec.storage._local import LocalInput
 from streamrec.storage._random import RandomFile
 from streamrec.storage._ranges import Ranges, RangesFile
@@ -62,7 +62,7 @@ class Disk(Backend):
             calls, look = Calls(entry.path, policy.timeout), partial(_cached, entry.location, fresh=fresh)
             if cached := await retrying(lambda: calls.run(look), policy, entry.path):
                 return CachedInput(*cached, policy, **buffering)
-        file = LocalInput(entry.location, policy, **buffering)
+        file = LocalInput(entry, policy, **buffering)
         try:
             await file.open(fresh=fresh)
         except BaseException:
@@ -130,13 +130,12 @@ class _MountedRanges(Ranges):
 class _LocalFile(RandomFile):
     def __init__(self, path: str) -> None:
         self.path = path
-        self._identity = Identity()
+        self._witness = Witness()
         self._lock = threading.Lock()
         self._file: Descriptor | None = None
         self._closed = False
         self._open()
-        assert self._identity.status
-        self.size = self._identity.status.st_size
+        self.size = self._witness.status[0]
 
     def _open(self) -> Descriptor:
         with self._lock:
@@ -144,7 +143,7 @@ class _LocalFile(RandomFile):
                 raise ValueError(f"{self.path} is closed")
             if self._file is None:
                 file = Descriptor(self.path)
-                file.open(self._identity)
+                file.open(self._witness)
                 self._file = file
             return self._file
 
@@ -157,7 +156,7 @@ class _LocalFile(RandomFile):
                 self._file = None
             file.close()
             raise
-        self._identity.note(offset, view, count)
+        self._witness.note(offset, view, count)
         return count
 
     def close(self) -> None:

@@ -18,6 +18,7 @@ class Entry(NamedTuple):
     replayable: bool = True  # It can be opened again.
     location: str | None = None  # What `_blocking` accepts. None for pipes and objects in memory.
     handle: object = None  # What `open_input` reads where there is no location.
+    device: int | None = None  # Of a file at a path.
 
     def __repr__(self) -> str:  # The location may hold a signature, and the handle a gigabyte.
         return f"Entry(path={self.path!r}, name={self.name!r}, size={self.size}, version={self.version!r})"
@@ -29,5 +30,14 @@ def local_version(status: os.stat_result) -> str:
 
 def local_entry(path: str, name: str, status: os.stat_result) -> Entry:
     return Entry(
-        path, name, status.st_size, local_version(status), status.st_ino, status.st_mtime, True, path
+        path,
+        name,
+        status.st_size,
+        local_version(status),
+        status.st_ino,
+        status.st_mtime,
+        True,
+        path,
+        None,
+        status.st_dev,
     )

@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import errno
+import io
 import os
-from collections.abc import Callable
-from typing import TypeVar
 
 import anyio
-from aiofiles.threadpool.binary import AsyncFileIO
+from aiofiles.threadpool import wrap
 from anyio.abc import TaskGroup
 
 from streamrec import _kernel
 from streamrec._threads import io_pool
 from streamrec.storage._buffered import Buffer, ForwardReader, Window
-from streamrec.storage._files import Descriptor, Identity
+from streamrec.storage._entry import Entry
+from streamrec.storage._files import Descriptor, FileSystems, Witness
 from streamrec.storage._retry import Calls, Policy, retrying
 
-_T = TypeVar("_T")
-_NO_WAIT: int = getattr(os, "RWF_NOWAIT", 0)
 _CLOSE_SECONDS = 0.5
+
+wrap.register(Descriptor)(wrap.dispatch(io.FileIO))  # aiofiles then reads one as it does a raw file.
 
 
 class LocalInput(ForwardReader):
@@ -27,7 +27,7 @@ class LocalInput(ForwardReader):
 
     def __init__(
         self,
-        path: str,
+        entry: Entry,
         policy: Policy,
         *,
         buffer_size: int,
@@ -36,11 +36,13 @@ class LocalInput(ForwardReader):
         window: Window | None,
     ) -> None:
         super().__init__(policy, buffer_size=buffer_size, read_ahead=read_ahead, tasks=tasks, window=window)
-        self._path = path
-        self._calls = Calls(path, policy.timeout)
-        self._identity = Identity()
+        assert entry.location
+        self._path = entry.location
+        self._is_local = FileSystems().is_local(entry)
+        self._calls = Calls(self._path, policy.timeout)
+        self._witness = Witness()
         self._file: Descriptor | None = None
-        self._try_cache = bool(_NO_WAIT)  # Until the file system says that it has no such reads.
+        self._try_cache = True  # Until the file system says that it has no such reads.
 
     async def open(self, *, fresh: bool) -> None:
         file = await retrying(self._open, self._policy, self._path)
@@ -54,46 +56,40 @@ class LocalInput(ForwardReader):
                     raise
 
     async def _open(self) -> Descriptor:
-        file = Descriptor(self._path)
+        file = Descriptor(self._path, is_local=self._is_local)
         try:
-            await self._calls.run(file.open, self._identity)
+            await self._calls.run(file.open, self._witness)
         except BaseException:
             _discard(file)
             raise
-        assert self._identity.status
-        self._file, self.size = file, self._identity.status.st_size
+        self._file, self.size = file, self._witness.status[0]
         return file
 
     def readinto(self, view: Buffer) -> int | None:
         if self._held or self._scope or self._at_end():
             return super().readinto(view)
         offset = self.position
-        count = self.read_cached(offset, view)
+        count = self._read_cached(offset, view)
         if count:
-            self._identity.note(offset, view, count)
+            self._witness.note(offset, view, count)
             self.seek(offset + count)
         return super().readinto(view) if count is None else count
 
-    def read_cached(self, offset: int, view: Buffer) -> int | None:
+    def _read_cached(self, offset: int, view: Buffer) -> int | None:
         file = self._file
         if not (self._try_cache and file):
             return None
         try:
-            count = file.readinto_at(offset, view, _NO_WAIT)
+            count = file.read_cached(offset, view)
+            file.check(self._witness)
             return count if count or offset >= (self.size or 0) else None  # Some kernels give a false 0.
         except OSError as error:  # A real failure comes again on the I/O thread, which retries it.
-            self._try_cache = error.errno not in (errno.EOPNOTSUPP, errno.EINVAL, errno.ENOSYS)
-        except NotImplementedError:
-            self._try_cache = False
+            self._try_cache = error.errno != errno.EOPNOTSUPP
         return None
-
-    def use_descriptor(self, call: Callable[[int], _T]) -> _T | None:
-        file = self._file
-        return file.use(call) if file else None
 
     def _needs_fetching(self, offset: int, size: int) -> bool:
         last = min(offset + size, self.size or 0) - 1
-        return last < offset or not self.read_cached(last, bytearray(1))
+        return last < offset or not self._read_cached(last, bytearray(1))
 
     async def _read(self, offset: int, size: int) -> Buffer:
         return await retrying(lambda: self._read_once(offset, size), self._policy, self._path)
@@ -105,13 +101,14 @@ class LocalInput(ForwardReader):
         file.offset = offset
         buffer = _kernel.allocate(size)  # Each try has its own: an abandoned read may still write to it.
         try:
-            reader = AsyncFileIO(file, loop=None, executor=self._calls)  # type: ignore[arg-type]
+            reader = wrap(file, executor=self._calls)
             count = await self._calls.wait(reader.readinto(buffer.data)) or 0
+            await self._calls.run(file.check, self._witness)
         except OSError:
             self._file = None
             _discard(file)
             raise
-        self._identity.note(offset, buffer, count)
+        self._witness.note(offset, buffer, count)
         return buffer[:count] if 2 * count > size else buffer[:count].copy()
 
     async def aclose(self) -> None:
@@ -119,8 +116,8 @@ class LocalInput(ForwardReader):
         file, self._file = self._file, None
         if file is None:
             return
-        if not self.slow and self._try_cache and self.position:
-            file.close()  # It was served from the page cache, so this cannot wait for a server.
+        if (self._is_local or (not self.slow and self._try_cache)) and self.position:
+            file.close()  # It is local, or was served from the page cache, so this cannot wait for a server.
         elif file.busy:
             _discard(file)
         else:

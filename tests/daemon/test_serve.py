@@ -33,11 +33,11 @@ class Lines(sr.Sink):
             file.writelines(payload + b"\\n" for payload in batch["payload"])
 
 async def waits(batch):
-    print("stuck", file=sys.stderr, flush=True)
+    print("is stuck", file=sys.stderr, flush=True)
     await asyncio.sleep(1000)
 
 async def blocks(batch):
-    print("stuck", file=sys.stderr, flush=True)
+    print("is stuck", file=sys.stderr, flush=True)
     time.sleep(1000)
 """
 PATIENT = "[server]\nshutdown_timeout = 120"  # So that a loaded machine does not cut the last commit off.
@@ -194,7 +194,7 @@ async def test_a_restarted_pipeline_does_not_take_a_lost_mount_for_a_new_destina
 @pytest.mark.parametrize("sink", ["waits", "blocks"])
 def test_a_stuck_sink_does_not_hold_up_shutdown_and_commits_nothing(config, tmp_path, sink):
     with served(config, "[server]\nshutdown_timeout = 1" + own(sink)) as daemon:
-        daemon.until(lambda: "stuck" in daemon.log)
+        daemon.until(lambda: "is stuck" in daemon.log)
         assert daemon.metrics("own")["rows_committed_total"] == 0
         daemon.stop()
     assert "next start goes on from" in daemon.log

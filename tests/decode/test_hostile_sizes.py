@@ -71,6 +71,13 @@ def test_an_event_of_empty_values_is_refused(count):
         read(event(b"\x0a\0" * count), sr.Events())
 
 
+@pytest.mark.parametrize("decoder", [None, {"x": sr.VarLen("int64")}, {"x": sr.Fixed("int64")}])
+def test_an_example_of_too_many_integers_is_refused(decoder):
+    payload = field(1, field(1, field(1, b"x"), field(2, field(3, field(1, bytes(INTEGERS))))))
+    with pytest.raises(sr.LimitError, match="record 0"):
+        read(payload, decoder)
+
+
 def test_cat_refuses_it_and_names_the_file(tmp_path):
     with sr.RecordWriter(path := tmp_path / "small.zst", "zstd") as writer:
         writer.write(field(1, field(1, field(1, b"x"), field(2, field(1, b"\x0a\0" * STRINGS)))))

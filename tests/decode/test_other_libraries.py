@@ -163,6 +163,15 @@ def test_whole_tables(table):
     assert sr.encode_examples(TABLES[table]()) == sr.encode_examples(TABLE.to_pydict())
 
 
+@pytest.mark.parametrize("table", TABLES)
+@pytest.mark.parametrize("option", ["decoder", "transform"])
+def test_a_function_may_return_a_table(table, option):
+    with sr.read_batches(
+        frames([b""]), **{"decoder": sr.Payloads(), option: lambda _: TABLES[table]()}
+    ) as read:
+        assert [batch.to_arrow().to_pydict() for batch in read] == [TABLE.to_pydict()]
+
+
 def test_a_table_as_a_sequence_or_as_one_column():
     assert sr.encode_examples({}, sequence=pl.DataFrame({"s": [[1, 2]]})) == [
         example({}, {"s": [ints(1), ints(2)]})

@@ -7,7 +7,7 @@ from google.protobuf.message import DecodeError
 
 from streamrec import _proto
 from streamrec._kernel import _plain
-from streamrec._kernel._types import Absence, Fault, Kind, Wanted
+from streamrec._kernel._types import Absence, Kind, Wanted
 from tests.support.kernels import require_compiled
 from tests.support.wire_forms import Scrambler, example, feature, floats, ints, payloads_of, strings
 
@@ -47,8 +47,6 @@ def wanted_sets(sequences):
 
 
 def comparable(parsed):
-    if isinstance(parsed, Fault):
-        return parsed
     values = []
     for column in parsed.values:
         if isinstance(column, tuple):
@@ -56,7 +54,8 @@ def comparable(parsed):
         else:
             # The twin's floats pass through doubles, which changes the bits of some NaNs.
             values.append((column.shape, np.where(column != column, -1, column).tobytes()))
-    return values, parsed.cells, [[None if a is None else a.tolist() for a in part] for part in parsed[2:]]
+    tables = [[None if a is None else a.tolist() for a in part] for part in parsed[2:5]]
+    return values, parsed.cells, tables, parsed.faults
 
 
 def is_valid(record, sequences):
@@ -78,7 +77,7 @@ def make_check(sequences):
         where = payloads._buffers, payloads._spans
         if choice == len(Absence):
             return kernel.survey(*where, context=True, lists=sequences or None)
-        return comparable(parsers[kernel][choice].parse(*where))
+        return [comparable(parsers[kernel][choice].parse(*where, keep_going)) for keep_going in (False, True)]
 
     def check(data):
         compiled, records = require_compiled(), data.split(SEPARATOR)[:8]

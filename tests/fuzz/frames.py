@@ -1,6 +1,6 @@
 """Any bytes give frames, skips or an Error, and the same ones however they are fed or resumed."""
 
-from streamrec.records._bundle import Signal
+from streamrec.records._frames import Signal
 from streamrec.records._reader import FrameReader
 from tests.support.codecs import COMPRESS, bgzf_block, in_pieces
 from tests.support.frames import frame, frames

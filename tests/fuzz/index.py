@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import streamrec as sr
-from streamrec.records._bundle import Position
+from streamrec.records._frames import Position
 from streamrec.records._index import parse_index
 from streamrec.records._reader import FrameReader
 from streamrec.records._text_index import parse_text_index

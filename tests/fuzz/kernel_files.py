@@ -1,10 +1,8 @@
-"""The kernel's two kinds of read against their twin. The input describes a file, and which part to read."""
+"""The kernel's reading of ranges against its twin. The input describes a file, and which part to read."""
 
 import os
 import struct
 import tempfile
-
-import numpy as np
 
 from streamrec._kernel import _plain
 from tests.support.frames import frame, masked_crc
@@ -38,10 +36,10 @@ def seeds():
             yield CHOICES.pack(flags, flags % 3 * 10, length, 20, 0) + SEPARATOR.join(pieces[:count])
 
 
-def scanned(kernel, fd, offset, length, spare, **options):
-    buffer = np.empty(length + 12 + spare, np.uint8)
-    spans, first, stop = kernel.scan_cached(fd, offset, length, buffer, **options)
-    return spans.tolist(), first, stop, buffer[: max(stop, 0)].tobytes()
+def loaded(kernel, ranges, **options):
+    buffers, spans, footers, found = kernel.read_ranges(ranges, wait=True, **options)
+    payloads = [bytes(buffers[number][start : start + size]) for number, start, size in spans.tolist()]
+    return payloads, footers.tolist(), [each[:4] for each in found]
 
 
 def check(data):
@@ -50,14 +48,15 @@ def check(data):
     lead_in = LEAD_INS[flags & 3]
     content = lead_in + b"".join(PIECES[piece[0] & 3](piece[1:]) for piece in pieces)
     options = {"verify": bool(flags & 4), "max_record_size": 2**64 if flags & 8 else 60}
-    compiled = require_compiled()
+    options["buffer_size"] = 1 << spare % 22
     with tempfile.NamedTemporaryFile(buffering=0) as file:
         file.write(content)
-        part = file.fileno(), offset, len(lead_in) + length + 1, spare
-        assert scanned(compiled, *part, **options) == scanned(_plain, *part, **options)
-
-        # Two bits a file: right, listed as shorter, listed as longer, or no file.
         name, size = os.fsencode(file.name), len(content)
+        start = min(offset, size)
+        part = start, min(start + len(lead_in) + length, size), size
+        # Two bits a range: right, listed as shorter, listed as longer, or no file.
         listings = [(name, size), (name, size // 2), (name, size + 1), (name + b"/gone", size)]
-        paths, sizes = zip(*(listings[errors >> shift & 3] for shift in (0, 2, 4, 6)), strict=True)
-        assert compiled.read_files(paths, sizes, 600) == _plain.read_files(paths, sizes, 600)
+        ranges = [(file.fileno(), *part, True), (file.fileno(), *part, False)]
+        for path, listed in (listings[errors >> shift & 3] for shift in (0, 2, 4, 6)):
+            ranges.append((path, 0, listed, listed, False))
+        assert loaded(require_compiled(), ranges, **options) == loaded(_plain, ranges, **options)

@@ -19,8 +19,9 @@ def results(kernel, data):
     found = [start, kernel.masked_crc32c(buffer)]
     for verify in (True, False):
         limit = 2**64 if verify else 300
-        spans, *rest = kernel.scan_frames(buffer, start, len(data), verify=verify, max_record_size=limit)
-        found += [spans.tolist(), rest]
+        options = {"verify": verify, "max_record_size": limit, "base": 5}
+        spans, footers, *rest = kernel.scan_frames(buffer, start, len(data), **options)
+        found += [spans.tolist(), footers.tolist(), rest]
     spans = np.vstack([spans, [(0, 0, len(data))]])
     found += [kernel.write_frames((buffer,), spans).tobytes(), kernel.first_invalid_utf8((buffer,), spans)]
     return found + [part.tobytes() for part in kernel.gather((buffer,), spans)]

@@ -1,5 +1,4 @@
 import itertools
-import os
 import random
 
 import google_crc32c
@@ -18,8 +17,11 @@ def scan(kernel, data, start=0, end=None, **options):
     options = {"verify": True, "max_record_size": 1 << 30, **options}
     # An array of the exact size, so that AddressSanitizer sees any read past its end.
     buffer = np.frombuffer(data, np.uint8).copy()
-    spans, stop, status = kernel.scan_frames(buffer, start, len(data) if end is None else end, **options)
+    end = len(data) if end is None else end
+    spans, footers, stop, status = kernel.scan_frames(buffer, start, end, base=7, **options)
     assert spans.dtype == np.int64 and not spans[:, 0].any()
+    ends = (spans[:, 1] + spans[:, 2] + 4).tolist()
+    assert footers.tolist() == [[7 + at, int.from_bytes(data[at - 4 : at], "little")] for at in ends]
     return [data[at : at + length] for _, at, length in spans.tolist()], stop, status
 
 
@@ -92,52 +94,6 @@ def test_find_header(kernel, junk):
     assert kernel.find_header(data, 0, junk + 12) == junk
     assert kernel.find_header(data, 0, junk + 11) == -1
     assert kernel.find_header(data, junk + 1, len(data)) == -1
-
-
-@pytest.fixture
-def cached(tmp_path):
-    """Scans bytes from a file in the page cache."""
-    with (tmp_path / "file").open("w+b", buffering=0) as file:
-
-        def scan(kernel, data, offset, length, capacity, limit=2**30):
-            file.truncate(0)
-            os.pwrite(file.fileno(), data, 0)
-            try:
-                os.preadv(file.fileno(), [bytearray(1)], 0, os.RWF_NOWAIT)
-            except (AttributeError, OSError):
-                pytest.skip("needs a file system that can tell what is cached")
-            buffer = np.empty(capacity, np.uint8)
-            spans, first, stop = kernel.scan_cached(
-                file.fileno(), offset, length, buffer, verify=True, max_record_size=limit
-            )
-            return [buffer[start : start + size].tobytes() for _, start, size in spans], first, stop
-
-        yield scan
-
-
-def test_scan_cached_finds_the_first_short_header(kernel, cached):
-    long = (2**24).to_bytes(8, "little") + masked_crc((2**24).to_bytes(8, "little"))
-    for junk in [*range(70), *range(131_040, 131_065)]:
-        data = b"?" + long + b"\xff" * junk + frame(b"abc") + frame(b"next")
-        assert cached(kernel, data, 1, 13 + junk, 200_000) == ([b"abc"], 12 + junk, 31 + junk)
-        assert cached(kernel, data, 1, 11 + junk, 200_000) == ([], -1, -1)
-
-
-def test_scan_cached_stops_before_anything_unusual(kernel, cached):
-    payloads = [b"a" * 100, b"b" * 300_000, b"c" * 10]
-    data, second_end = frames(payloads), 116 + 300_016
-    assert cached(kernel, data, 0, 117, second_end) == (payloads[:2], 0, second_end)
-    assert cached(kernel, data, 0, 400_000, 400_012) == (payloads, 0, len(data))
-    only_first = (payloads[:1], 0, 116)
-    assert cached(kernel, data, 0, 116, 400_000) == only_first
-    assert cached(kernel, data, 0, 117, second_end - 1) == only_first
-    assert cached(kernel, data, 0, 117, 400_000, limit=100) == only_first
-    assert cached(kernel, data[: second_end - 1], 0, 117, 400_000) == only_first
-    assert cached(kernel, flip(data, 200_000), 0, 350_000, 400_000) == only_first
-    huge = (2**64 - 1).to_bytes(8, "little")
-    assert cached(kernel, data[:116] + huge + masked_crc(huge) + data, 0, 117, 999, limit=2**64) == only_first
-    with pytest.raises(ValueError, match="buffer of 111"):
-        cached(kernel, data, 0, 100, 111)
 
 
 @pytest.mark.parametrize("values", [[], PAYLOADS, PAYLOADS * 200])

@@ -92,7 +92,7 @@ def test_an_iterable_refuses_to_resume():
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"version": 2}, "upgrade streamrec"),
+        ({"version": 99}, "upgrade streamrec"),
         ({"format": "other"}, "not a streamrec cursor"),
         ({"records": -1}, "damaged"),
         ({"tracks": [[0, [[0, [1]]]]]}, "damaged"),

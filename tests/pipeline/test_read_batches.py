@@ -98,10 +98,11 @@ def test_a_skip_in_a_dropped_remainder_is_still_reported():
     assert (got, len(skips)) == ([0, 1, 2, 3], 1)
 
 
-def test_files_that_disagree_on_a_kind_lose_nothing_under_skip():
-    sources = [frames([example(a=1), example(a=2)]), frames([example(a=b"x")])]
-    batches = read_all(sources, None, on_error="skip")
-    assert [batch["a"].tolist() for batch in batches] == [[[1], [2]], [[b"x"]]]
+def test_a_file_that_disagrees_on_a_kind_is_reported_under_skip():
+    sources, skips = [frames([example(a=1), example(a=2)]), frames([example(a=b"x")])], []
+    batches = read_all(sources, None, on_error="skip", on_skip=skips.append)
+    assert [batch["a"].tolist() for batch in batches] == [[[1], [2]]]
+    assert ["expected int64 values, found bytes" in skip.reason for skip in skips] == [True]
 
 
 def test_a_transform_may_drop_every_row_and_the_cursor_moves_on(tmp_path):

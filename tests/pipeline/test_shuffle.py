@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import streamrec as sr
-from streamrec.pipeline._seeds import batch_seed, permutation
+from streamrec.plan._seeds import batch_seed, permutation
 from tests.support.frames import flip, frames
 from tests.support.shards import ID, TIGHT, ids_of, numbered, read_all, read_ids, stored, write_shards
 
@@ -86,9 +86,10 @@ def test_damage_comes_after_the_records_before_it_and_the_read_can_go_on(tmp_pat
     got = []
     with pytest.raises(sr.CorruptError), sr.read_batches(path, ID, **SHUFFLE) as batches:
         got.extend(batches)
-    assert sorted(ids_of(got)) == list(range(99))
-    skips, rest = [], ids_of(got[-2:])
+    skips, seen, rest = [], ids_of(got[:-2]), ids_of(got[-2:])
     options = SHUFFLE | {"resume": got[-3].cursor}
-    assert (read_ids(path, on_error="skip", on_skip=skips.append, **options), len(skips)) == (rest, 1)
+    skipping = read_ids(path, on_error="skip", on_skip=skips.append, **options)
+    assert (skipping[: len(rest)], sorted(seen + skipping), len(skips)) == (rest, list(range(99)), 1)
     path.write_bytes(whole)
-    assert read_ids(path, **options) == [*rest, 99]
+    mended = read_ids(path, **options)
+    assert (mended[: len(rest)], sorted(seen + mended)) == (rest, list(range(100)))

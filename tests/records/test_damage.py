@@ -9,7 +9,7 @@ import pytest
 import streamrec as sr
 from streamrec import _kernel
 from streamrec.records import _search
-from streamrec.records._bundle import Signal
+from streamrec.records._frames import Signal
 from streamrec.records._reader import FrameReader
 from tests.support.codecs import COMPRESS, COMPRESSED, bgzf_block, in_pieces
 from tests.support.frames import flip, frame, frames, masked_crc

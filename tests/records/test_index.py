@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import streamrec as sr
-from streamrec.records._bundle import Position, Signal
+from streamrec.records._frames import Position, Signal
 from streamrec.records._index import load_index, parse_index
 from streamrec.records._reader import FrameReader
 from streamrec.records._text_index import parse_text_index

@@ -10,7 +10,7 @@ import zstandard
 
 import streamrec as sr
 from streamrec import _kernel
-from streamrec.records._bundle import Bundle, Position, Signal
+from streamrec.records._frames import Frames, Position, Signal
 from streamrec.records._reader import FrameReader
 from tests.support.codecs import COMPRESS, bgzf_block, hadoop_block, in_pieces
 from tests.support.frames import digest, frame, frames, masked_crc
@@ -170,7 +170,7 @@ def test_a_large_record_is_announced_and_gets_one_buffer(allocations):
 @pytest.mark.parametrize("codec", ["gzip", "zstd", "bz2", "xz"])
 def test_a_bomb_is_inflated_in_bounded_steps(codec):
     reader = FrameReader(MemoryInput(COMPRESS[codec](frame(bytes(1000)) * 10_000)), "file")
-    assert isinstance(reader.read(100_000), Bundle)
+    assert isinstance(reader.read(100_000), Frames)
     assert reader.consumed <= 100_012
 
 

@@ -12,7 +12,7 @@ import pytest
 import zstandard
 
 import streamrec as sr
-from streamrec.records._bundle import Signal
+from streamrec.records._frames import Signal
 from streamrec.records._index import load_index
 from tests.support.frames import frames
 from tests.support.reading import read_all

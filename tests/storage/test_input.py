@@ -15,7 +15,7 @@ import pytest
 
 from streamrec._threads import io_pool
 from streamrec.discovery._source import Source
-from streamrec.storage._input import FileChanged, Window, open_input, read_small
+from streamrec.storage._input import FileChanged, Window, open_input
 from streamrec.storage._retry import MAX_HUNG_PER_FILE, Calls, Policy
 from tests.support.storage import opened, read, until, write_files
 
@@ -252,15 +252,6 @@ async def test_a_fifo_by_path(tmp_path):
     threading.Thread(target=fifo.write_bytes, args=(DATA,), daemon=True).start()
     async with opened(fifo) as file:
         assert (await read(file), file.seekable) == (DATA, False)
-
-
-async def test_read_small_gives_each_file_its_own_outcome(tmp_path):
-    write_files(tmp_path, "abc")
-    entries = await Source([tmp_path, b"memory", io.BytesIO(b"object")]).list(Policy())
-    (tmp_path / "a").write_bytes(DATA)
-    (tmp_path / "b").unlink()
-    grown, gone, *rest = await read_small(entries, Policy())
-    assert (grown, type(gone), rest) == (DATA, FileNotFoundError, [b"x", b"memory", b"object"])
 
 
 async def test_a_window_goes_to_the_files_in_order(tmp_path, mount):

@@ -66,9 +66,12 @@ async def test_a_hung_file_blocks_neither_the_others_nor_leaving(path, mount):
 
 def test_a_hung_read_does_not_hold_up_exit(path):
     script = """if True:
-        import os, sys, time, streamrec as sr
-        from streamrec.storage import _local
-        _local._NO_WAIT = 0
+        import os, sys, time, streamrec as sr, streamrec._kernel
+        from streamrec.storage._files import FileSystems
+        FileSystems.is_local = lambda *args: False
+        def unsupported(*args):
+            raise OSError(95, "Operation not supported")
+        sr._kernel.read_cached = unsupported
         os.preadv = lambda *args: time.sleep(1000)
         with sr.read_records(sys.argv[1], io_timeout=0.1, io_retries=1, buffer_size=65536) as records:
             list(records)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from streamrec import Error
-from streamrec.records._bundle import Bundle, Signal, Skip
+from streamrec.records._frames import Frames, Signal, Skip
 from streamrec.records._reader import FrameReader
 
 
@@ -45,11 +45,12 @@ def drain(reader, size=1 << 20):
     outcome = Outcome()
     try:
         while (found := reader.read(size)) not in (Signal.END, Signal.UNFINISHED):
-            if isinstance(found, Bundle):
-                for _, start, length in found.spans.tolist():
-                    outcome.payloads.append(found.buffer[start : start + length].tobytes())
-                    offset = found.base + start - 12
-                    outcome.ranges.append((offset, offset + length + 16, outcome.payloads[-1]))
+            if isinstance(found, Frames):
+                for (_, start, length), (end, _) in zip(
+                    found.spans.tolist(), found.footers.tolist(), strict=True
+                ):
+                    outcome.payloads.append(found.buffers[0][start : start + length].tobytes())
+                    outcome.ranges.append((end - length - 16, end, outcome.payloads[-1]))
             elif isinstance(found, Skip):
                 outcome.skips.append(found)
                 outcome.ranges.append((found.start, found.end, None))

@@ -15,8 +15,10 @@ import anyio
 import pytest
 
 import streamrec as sr
+from streamrec import _kernel
 from streamrec.discovery._source import Source
 from streamrec.storage import _retry
+from streamrec.storage._files import FileSystems
 from streamrec.storage._input import open_input
 from streamrec.storage._retry import Policy
 from streamrec.storage._urls import checked_cache
@@ -135,6 +137,10 @@ def mount(monkeypatch, quick_retries):
     fake = FakeMount()
     monkeypatch.setattr(os, "preadv", fake.preadv)
     monkeypatch.setattr(os, "open", fake.open)
+    monkeypatch.setattr(
+        _kernel, "read_cached", lambda fd, view, offset: fake.preadv(fd, [view], offset, True)
+    )
+    monkeypatch.setattr(FileSystems, "is_local", lambda self, entry: False)
     yield fake
     fake.released.set()
 

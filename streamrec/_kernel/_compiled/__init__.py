@@ -2,8 +2,8 @@
 
 from ._cpu import cpu_path, cpu_paths, use_cpu_path
 from ._encoder import encode_examples
-from ._files import read_files
-from ._frames import crc32c, find_header, masked_crc32c, scan_cached, scan_frames, write_frames
+from ._files import read_cached, read_ranges
+from ._frames import crc32c, find_header, masked_crc32c, scan_frames, write_frames
 from ._memory import allocate, bytes_kept, keep_more
 from ._parser import Parser
 from ._spans import first_invalid_utf8, gather
@@ -22,8 +22,8 @@ __all__ = [
     "gather",
     "keep_more",
     "masked_crc32c",
-    "read_files",
-    "scan_cached",
+    "read_cached",
+    "read_ranges",
     "scan_frames",
     "survey",
     "use_cpu_path",

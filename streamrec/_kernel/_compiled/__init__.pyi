@@ -3,7 +3,18 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from streamrec._kernel._types import Buffer, Fault, Parsed, ScanStatus, Spans, Surveyed, Wanted, Written
+from streamrec._kernel._types import (
+    Buffer,
+    FileRange,
+    Footers,
+    Parsed,
+    RangeRead,
+    ScanStatus,
+    Spans,
+    Surveyed,
+    Wanted,
+    Written,
+)
 
 def cpu_paths() -> list[str]:
     """The paths that this CPU can run, best first."""
@@ -22,27 +33,34 @@ def bytes_kept() -> int:
 def crc32c(data: Buffer, crc: int = 0) -> int: ...
 def masked_crc32c(data: Buffer) -> int: ...
 def scan_frames(
-    buffer: Buffer, start: int, end: int, *, verify: bool, max_record_size: int, max_records: int = -1
-) -> tuple[Spans, int, ScanStatus]:
-    """Take whole frames from `start`. Gives their payloads, the start of the first frame not taken, and why.
+    buffer: Buffer,
+    start: int,
+    end: int,
+    *,
+    verify: bool,
+    max_record_size: int,
+    max_records: int = -1,
+    base: int = 0,
+) -> tuple[Spans, Footers, int, ScanStatus]:
+    """Take whole frames from `start`. Gives their payloads and footers, where it stopped, and why.
 
-    Header CRCs are always checked, and payload CRCs if `verify`.
+    Header CRCs are always checked, and payload CRCs if `verify`. The buffer is at offset `base` of its file.
     """
 
 def find_header(buffer: Buffer, start: int, end: int) -> int:
     """The first position whose 12 bytes are a valid header, or -1."""
 
-def scan_cached(
-    fd: int, offset: int, length: int, buffer: NDArray[np.uint8], *, verify: bool, max_record_size: int
-) -> tuple[Spans, int, int]:
-    """Read from the page cache the frames that seem to start within `length` bytes of `offset`.
+def read_ranges(
+    ranges: Sequence[FileRange], *, verify: bool, max_record_size: int, buffer_size: int, wait: bool
+) -> tuple[tuple[NDArray[np.uint8], ...], Spans, Footers, list[RangeRead]]:
+    """Read and check the frames that start in each range. A range stops early at anything unusual.
 
-    The first is a guess: the first valid header of a length below 2**24. It stops before anything unusual,
-    and never waits for storage. Gives the spans, and where in `buffer` the frames start and stop, or -1.
+    A guess takes the first valid header of a length below 2**24. Unless `wait`, bytes that are not in the
+    page cache are a BlockingIOError, on file systems that can tell.
     """
 
-def read_files(paths: Sequence[bytes], sizes: Sequence[int], seconds: float) -> list[bytes]:
-    """The contents of the files, up to one that fails or has another size, or until `seconds` have passed."""
+def read_cached(fd: int, view: Buffer, offset: int) -> int:
+    """`preadv` with RWF_NOWAIT, which not every Python has. EOPNOTSUPP means that the system cannot do it."""
 
 def gather(buffers: Sequence[Buffer], spans: Spans) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
     """The values back to back, and their n + 1 offsets."""
@@ -57,8 +75,8 @@ class Parser:
     """Reads Examples, or SequenceExamples. Features come before feature lists in `wanted`. Thread-safe."""
 
     def __init__(self, wanted: Sequence[Wanted], *, sequences: bool) -> None: ...
-    def parse(self, buffers: Sequence[Buffer], spans: Spans) -> Parsed | Fault:
-        """The columns of the records, or the first one that does not fit."""
+    def parse(self, buffers: Sequence[Buffer], spans: Spans, keep_going: bool = False) -> Parsed:
+        """The columns of the records before the first misfit, or of all that fit if `keep_going`."""
 
 def survey(buffers: Sequence[Buffer], spans: Spans, *, context: bool, lists: bool | None) -> Surveyed:
     """Find the features (if `context`) and feature lists (if `lists`; None refuses records that have any).

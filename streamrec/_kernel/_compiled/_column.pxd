@@ -17,11 +17,13 @@ cdef enum Absence:
     REFUSE, EMPTY, DEFAULT, NULLED, NULLED_IF_EMPTY
 
 cdef enum Problem:
-    FINE, MALFORMED, MISSING, WRONG_KIND, WRONG_COUNT, IN_LISTS, TOO_MUCH_FILL, HAS_LISTS, FOREIGN, TOO_MANY_FEATURES
+    FINE, MALFORMED, MISSING, WRONG_KIND, WRONG_COUNT, IN_LISTS, TOO_MUCH_FILL, HAS_LISTS, FOREIGN, TOO_MANY_FEATURES,
+    TOO_MANY_VALUES
 
 cdef enum:
     ANY_COUNT = -1
     STEPS_AT_ONCE = 64
+    STRING_COST = 64
 
 
 cdef struct Column:
@@ -33,6 +35,7 @@ cdef struct Column:
     bint stepped
     bint packed
     Py_ssize_t fill_left
+    Py_ssize_t* room  # What is left of MAX_RECORD_VALUES. All columns share it.
 
     # Until the column is finished, a byte string is a Span whose start is an address.
     Vector values
@@ -134,6 +137,14 @@ cdef inline Py_ssize_t take_singles(Column* column, const Cell* cell, Py_ssize_t
     return n
 
 
+cdef inline Py_ssize_t count_varints(Cursor p, Cursor end) noexcept nogil:
+    cdef Py_ssize_t count = 0
+    while p < end:
+        count += p[0] < 0x80
+        p += 1
+    return count
+
+
 cdef inline int append_list(Column* column, Cursor p, Cursor end, Cursor readable_end) except -1 nogil:
     cdef Vector* values = &column.values
     cdef Field field
@@ -144,11 +155,14 @@ cdef inline int append_list(Column* column, Cursor p, Cursor end, Cursor readabl
         p = read_field(p, end, &field)
         if p == NULL:
             return MALFORMED
+        if column.room[0] < 0:
+            return TOO_MANY_VALUES
         length = field.end - field.data
         if column.kind == BYTES:
             if field.tag == FIRST:
                 (<Span*>extend(values, sizeof(Span)))[0] = Span(0, <int64_t>field.data, length)
                 column.items += 1
+                column.room[0] -= STRING_COST
         elif column.kind == FLOAT:
             if field.tag == FIRST or field.tag == 8 | FIXED32:
                 if length & 3:
@@ -156,15 +170,19 @@ cdef inline int append_list(Column* column, Cursor p, Cursor end, Cursor readabl
                 memcpy(extend(values, length), field.data, length)
                 column.items += length >> 2
         elif field.tag == FIRST:
+            if 8 * length > column.room[0] and 8 * count_varints(field.data, field.end) > column.room[0]:
+                return TOO_MANY_VALUES
             out = <uint64_t*>reserve(values, 8 * (length + VARINT_SLACK))
             stop = cpu.varints(field.data, field.end, readable_end, out)
             if stop == NULL:
                 return MALFORMED
             values.size += 8 * (stop - out)
             column.items += stop - out
+            column.room[0] -= 8 * (stop - out)
         elif field.tag == 8 | VARINT:
             read_varint(field.data, field.end, <uint64_t*>extend(values, 8))
             column.items += 1
+            column.room[0] -= 8
     return FINE
 
 
@@ -185,8 +203,10 @@ cdef inline int append_feature(Column* column, Cell cell, Cursor readable_end, K
         if kind[0] != column.kind:
             column.items = first
             column.values.size = first * column.item_size
-        elif append_list(column, field.data, field.end, readable_end):
-            return MALFORMED
+        else:
+            status = append_list(column, field.data, field.end, readable_end)
+            if status:
+                return status
 
 
 cdef inline int append_stand_in(Column* column) except -1 nogil:
@@ -210,8 +230,10 @@ cdef inline int take_any_cell(Column* column, Cell cell, Cursor readable_end) ex
     cdef Kind kind = NO_KIND
     cdef int problem
     cdef bint absent
-    if cell.data != column.default.data and append_feature(column, cell, readable_end, &kind):
-        return MALFORMED
+    if cell.data != column.default.data:
+        problem = append_feature(column, cell, readable_end, &kind)
+        if problem:
+            return problem
     if kind != NO_KIND and kind != column.kind:
         column.found = kind
         return WRONG_KIND
@@ -270,3 +292,19 @@ cdef inline int take_steps(Column* column, Cell feature_list, Cursor readable_en
             return problem
     push(&column.step_splits, column.cells)
     return FINE
+
+
+cdef inline void truncate(Column* column, Py_ssize_t rows) noexcept nogil:
+    """Keep the cells of the first `rows` records, all of which the column has taken."""
+    column.cells = rows
+    if column.stepped:
+        column.cells = (<int64_t*>column.step_splits.data)[rows]
+        column.step_splits.size = 8 * (rows + 1)
+    if column.count == ANY_COUNT:
+        column.items = (<int64_t*>column.cell_splits.data)[column.cells]
+        column.cell_splits.size = 8 * (column.cells + 1)
+    else:
+        column.items = column.cells * column.count
+    if column.absence >= NULLED:
+        column.valid.size = column.cells
+    column.values.size = column.items * column.item_size

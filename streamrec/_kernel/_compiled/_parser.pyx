@@ -3,6 +3,7 @@
 
 Records are taken a tile at a time. The first pass notes where each wanted feature lies, so the last copy of a name
 wins. The second goes column by column while the tile is still in cache, so each loop sees one kind of value.
+A record that does not fit is taken out of the columns again, and the next tile starts behind it.
 """
 
 cimport cython
@@ -11,7 +12,8 @@ from libc.string cimport memcpy, memset
 
 from ._bits cimport Cursor
 from ._column cimport (
-    ANY_COUNT, FINE, IN_LISTS, MALFORMED, MISSING, NULLED, REFUSE, Column, take_cells, take_steps
+    ANY_COUNT, FINE, IN_LISTS, MALFORMED, MISSING, NULLED, REFUSE, WRONG_COUNT, WRONG_KIND, Column, take_cells,
+    take_steps, truncate,
 )
 from ._cpu cimport VARINT_SLACK
 from ._locate cimport follow_layout, learn_layout, locate
@@ -29,7 +31,7 @@ from streamrec._kernel import _types
 
 cdef object UINT8 = np.dtype(np.uint8), BOOL = np.dtype(bool)
 cdef object INT64_TYPE = np.dtype(np.int64), FLOAT32 = np.dtype(np.float32)
-cdef Py_ssize_t MIN_SHARED_SIZE = _types.MIN_SHARED_SIZE
+cdef Py_ssize_t MIN_SHARED_SIZE = _types.MIN_SHARED_SIZE, MAX_RECORD_VALUES = _types.MAX_RECORD_VALUES
 
 cdef enum:
     LAYOUTS = 8
@@ -92,14 +94,14 @@ cdef class Parser:
         discard(&self.blank_columns)
         discard(&self.blank_cells)
 
-    def parse(self, buffers, spans):
+    def parse(self, buffers, spans, bint keep_going=False):
         cdef Job job = Job.__new__(Job, self, Values(buffers, spans))
         if job.records.is_large:
             with nogil:
-                job.run()
+                job.run(keep_going)
         else:
-            job.run()
-        return job.fault() if job.problem else job.parsed(tuple(buffers))
+            job.run(keep_going)
+        return job.parsed(tuple(buffers))
 
 
 cdef int share_strings(Column* column, Values records) noexcept nogil:
@@ -141,6 +143,11 @@ cdef inline void copy_string(uint8_t* out, Cursor start, Py_ssize_t length) noex
         memcpy(out, start, length)
 
 
+cdef struct Refusal:
+    int problem
+    Py_ssize_t row, column, step, found
+
+
 @cython.final
 cdef class Job:
     """One call of `Parser.parse`."""
@@ -155,11 +162,11 @@ cdef class Job:
     cdef Vector layouts[LAYOUTS]
     cdef Py_ssize_t learnt, latest
     cdef Py_ssize_t misses, patience  # Records in a row that left the layout early, and how many may.
-    cdef Py_ssize_t stride
+    cdef Py_ssize_t stride, room
     cdef Cursor readable_ends[TILE_ROWS]
 
-    cdef int problem
-    cdef Py_ssize_t bad_row, bad_column, bad_step
+    cdef Refusal refusal  # The earliest of the current tile.
+    cdef Vector refusals
 
     def __cinit__(self, Parser parser, Values records):
         cdef Py_ssize_t size = parser.blank_columns.size
@@ -181,37 +188,46 @@ cdef class Job:
             discard(&self.copies[i])
         discard(&self.state)
         discard(&self.cells)
+        discard(&self.refusals)
         for i in range(LAYOUTS):
             discard(&self.layouts[i])
 
     cdef void refuse(self, int problem, Py_ssize_t row, Py_ssize_t column, Py_ssize_t step) noexcept nogil:
-        self.problem, self.bad_row, self.bad_column, self.bad_step = problem, row, column, step
+        self.refusal = Refusal(problem, row, column, step, 0 if column < 0 else self.columns[column].found)
 
-    cdef int run(self) except -1 nogil:
-        cdef Py_ssize_t i, first, row = 0, done = 0, tile_start
+    cdef int run(self, bint keep_going) except -1 nogil:
+        cdef Py_ssize_t i, first, row = 0, done = 0, tile_start, refused = 0
         cdef Py_ssize_t tile_rows = min(self.parser.tile_rows, self.records.count), used_rows = tile_rows
         cdef Cell* cells = <Cell*>extend(&self.cells, (tile_rows + 1) * self.stride * sizeof(Cell))
         for i in range(self.width):
             self.start_column(&self.columns[i])
         while row < self.records.count:
             first, tile_start = row, done
+            self.room = MAX_RECORD_VALUES  # Only a tile's last record can be large.
             memcpy(cells, self.parser.blank_cells.data, used_rows * self.stride * sizeof(Cell))
             while row < min(self.records.count, first + tile_rows) and done - tile_start < TILE_BYTES:
                 prefetch_ahead(self.records, row)
                 self.readable_ends[row - first] = buffer_end(self.records.views, &self.records.spans[row])
                 self.locate_record(row, cells + (row - first) * self.stride)
-                if self.problem:
+                if self.refusal.problem:
                     break
                 done += self.records.spans[row].length
                 row += 1
-            used_rows = row - first
+            used_rows = min(row + (self.refusal.problem != FINE) - first, tile_rows)
             for i in range(self.width):
                 # After a problem, only an earlier row can take its place.
-                self.fill_column(i, cells + i, first, (self.bad_row if self.problem else row) - first)
+                self.fill_column(i, cells + i, first, (self.refusal.row if self.refusal.problem else row) - first)
                 if self.columns[i].count == ANY_COUNT or self.columns[i].stepped:
                     self.plan_ahead(&self.columns[i].values, done)
-            if self.problem:
-                return 0
+            if self.refusal.problem:
+                (<Refusal*>extend(&self.refusals, sizeof(Refusal)))[0] = self.refusal
+                for i in range(self.width):
+                    truncate(&self.columns[i], self.refusal.row - refused)
+                for i in range(self.refusal.row + 1, row):
+                    done -= self.records.spans[i].length
+                row = self.refusal.row + 1 if keep_going else self.records.count
+                refused += 1
+                self.refusal.problem = FINE
         for i in range(self.width):
             trim(&self.columns[i].values)
             if self.columns[i].kind == BYTES:
@@ -224,6 +240,7 @@ cdef class Job:
         cdef Py_ssize_t items = rows if column.count == ANY_COUNT else min(rows * column.count, rows + nbytes)
         if column.kind == INT64 and column.count > 1:
             items += min(10 * column.count, nbytes) + VARINT_SLACK
+        column.room = &self.room
         reserve(&column.values, items * column.item_size)
         if column.count == ANY_COUNT:
             reserve(&column.cell_splits, 8 * (rows + 1))
@@ -238,7 +255,7 @@ cdef class Job:
     cdef int plan_ahead(self, Vector* values, Py_ssize_t done) except -1 nogil:
         """Grow once, early, to the size that the records so far point to."""
         cdef double expected = min(<double>values.size / (done + 1), 12.0) * self.records.nbytes
-        if expected > values.capacity and not self.problem:
+        if expected > values.capacity and not self.refusal.problem:
             reallocate(values, <Py_ssize_t>(1.125 * expected))
         return 0
 
@@ -308,9 +325,10 @@ cdef class Job:
         cdef Py_ssize_t i, steps_before
         cdef int problem
         if not column.stepped:
+            i = column.cells
             problem = take_cells(column, cells, self.stride, rows, self.readable_ends, False)
             if problem:
-                self.refuse(problem, column.cells, number, -1)
+                self.refuse(problem, first + column.cells - i, number, -1)
             return 0
         for i in range(rows):
             if cells[i * self.stride].data == NULL and column.absence == REFUSE:
@@ -323,13 +341,13 @@ cdef class Job:
                 break
         return 0
 
-    cdef object fault(self):
-        problem = _types.Problem(self.problem)
-        if self.bad_column < 0:
-            return _types.Fault(self.bad_row, problem)
-        wanted = self.parser.wanted[self.bad_column]
-        found = self.columns[self.bad_column].found
-        return _types.Fault(self.bad_row, problem, wanted.name, wanted.stepped, found, self.bad_step)
+    cdef object fault(self, Refusal refusal):
+        problem = _types.Problem(refusal.problem)
+        if refusal.column < 0:
+            return _types.Fault(refusal.row, problem)
+        wanted = self.parser.wanted[refusal.column]
+        found = refusal.found if refusal.problem in (WRONG_KIND, WRONG_COUNT) else 0
+        return _types.Fault(refusal.row, problem, wanted.name, wanted.stepped, found, refusal.step)
 
     cdef object values_of(self, Py_ssize_t number, tuple buffers):
         cdef Column* column = &self.columns[number]
@@ -344,7 +362,7 @@ cdef class Job:
         return to_array(&column.values, shape, FLOAT32 if column.kind == FLOAT else INT64_TYPE)
 
     cdef object parsed(self, tuple buffers):
-        cdef list values = [], cells = [], valid = [], cell_splits = [], step_splits = []
+        cdef list values = [], cells = [], valid = [], cell_splits = [], step_splits = [], faults = []
         cdef Column* column
         cdef Py_ssize_t i
         for i in range(self.width):
@@ -354,7 +372,9 @@ cdef class Job:
             valid.append(to_array(&column.valid, column.cells, BOOL) if column.absence >= NULLED else None)
             cell_splits.append(splits_array(&column.cell_splits))
             step_splits.append(splits_array(&column.step_splits))
-        return _types.Parsed(values, cells, valid, cell_splits, step_splits)
+        for i in range(self.refusals.size // <Py_ssize_t>sizeof(Refusal)):
+            faults.append(self.fault((<Refusal*>self.refusals.data)[i]))
+        return _types.Parsed(values, cells, valid, cell_splits, step_splits, faults)
 
 
 cdef object splits_array(Vector* splits):

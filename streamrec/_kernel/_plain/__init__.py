@@ -1,7 +1,7 @@
 """The kernel's plain twin, on google-crc32c and protobuf. `_compiled/__init__.pyi` describes both."""
 
 from streamrec._kernel._plain._encoder import encode_examples, serialize_feature
-from streamrec._kernel._plain._files import read_files
+from streamrec._kernel._plain._files import read_cached, read_ranges
 from streamrec._kernel._plain._frames import (
     allocate,
     crc32c,
@@ -10,7 +10,6 @@ from streamrec._kernel._plain._frames import (
     gather,
     keep_more,
     masked_crc32c,
-    scan_cached,
     scan_frames,
     write_frames,
 )
@@ -29,8 +28,8 @@ __all__ = [
     "gather",
     "keep_more",
     "masked_crc32c",
-    "read_files",
-    "scan_cached",
+    "read_cached",
+    "read_ranges",
     "scan_frames",
     "serialize_feature",
     "stored_names",

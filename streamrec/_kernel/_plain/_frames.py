@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 import struct
 from collections.abc import Iterator, Sequence
 
@@ -11,7 +10,7 @@ import google_crc32c
 import numpy as np
 from numpy.typing import NDArray
 
-from streamrec._kernel._types import Buffer, ScanStatus, Spans
+from streamrec._kernel._types import Buffer, Footers, ScanStatus, Spans
 
 _HEADER = struct.Struct("<QI")
 _CRC = struct.Struct("<I")
@@ -57,10 +56,18 @@ def masked_crc32c(data: Buffer) -> int:
 
 
 def scan_frames(
-    buffer: Buffer, start: int, end: int, *, verify: bool, max_record_size: int, max_records: int = -1
-) -> tuple[Spans, int, ScanStatus]:
+    buffer: Buffer,
+    start: int,
+    end: int,
+    *,
+    verify: bool,
+    max_record_size: int,
+    max_records: int = -1,
+    base: int = 0,
+) -> tuple[Spans, Footers, int, ScanStatus]:
     view = _window(buffer, start, end)
     found: list[tuple[int, int, int]] = []
+    footers: list[tuple[int, int]] = []
 
     def take_frames() -> ScanStatus:
         nonlocal start
@@ -75,14 +82,16 @@ def scan_frames(
             trailer = start + 12 + length
             if trailer + 4 > end:
                 return ScanStatus.INCOMPLETE
-            if verify and masked_crc32c(view[start + 12 : trailer]) != _CRC.unpack_from(view, trailer)[0]:
+            (checksum,) = _CRC.unpack_from(view, trailer)
+            if verify and masked_crc32c(view[start + 12 : trailer]) != checksum:
                 return ScanStatus.BAD_PAYLOAD
             found.append((0, start + 12, length))
             start = trailer + 4
+            footers.append((base + start, checksum))
         return ScanStatus.FULL
 
     status = take_frames()
-    return np.array(found, np.int64).reshape(-1, 3), start, status
+    return np.array(found, np.int64).reshape(-1, 3), np.array(footers, np.int64).reshape(-1, 2), start, status
 
 
 @functools.cache
@@ -106,26 +115,6 @@ def find_header(buffer: Buffer, start: int, end: int) -> int:
         start += count
         step = min(step * 4, 1 << 16)
     return -1
-
-
-def scan_cached(
-    fd: int, offset: int, length: int, buffer: NDArray[np.uint8], *, verify: bool, max_record_size: int
-) -> tuple[Spans, int, int]:
-    if offset < 0 or not 0 < length <= len(buffer) - 12:
-        raise ValueError(f"cannot read {length} bytes at {offset} into a buffer of {len(buffer)}")
-    try:
-        end = os.preadv(fd, [buffer.data], offset, os.RWF_NOWAIT)
-    except (AttributeError, OSError):
-        end = 0
-    first = -1
-    while (first := find_header(buffer, first + 1, min(end, length + 12))) >= 0:
-        if not buffer[first + 3 : first + 8].any():
-            break
-    else:
-        return np.empty((0, 3), np.int64), -1, -1
-    spans, _, _ = scan_frames(buffer, first, end, verify=verify, max_record_size=max_record_size)
-    spans = spans[spans[:, 1] - 12 < length]
-    return spans, first, int(spans[-1].sum()) + 4 if len(spans) else first
 
 
 def gather(buffers: Sequence[Buffer], spans: Spans) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:

@@ -11,6 +11,7 @@ import numpy as np
 from streamrec._kernel._plain._frames import values_of
 from streamrec._kernel._plain._wire import Malformed, layer, read_feature, read_map
 from streamrec._kernel._types import (
+    MAX_RECORD_VALUES,
     MAX_STEP_FILL,
     Absence,
     Buffer,
@@ -23,6 +24,7 @@ from streamrec._kernel._types import (
 )
 
 _ITEM_SIZES = {Kind.BYTES: 24, Kind.FLOAT: 4, Kind.INT64: 8}
+_VALUE_COSTS = {Kind.BYTES: 64, Kind.FLOAT: 0, Kind.INT64: 8}
 _DTYPES = {Kind.FLOAT: np.float32, Kind.INT64: np.int64}
 
 
@@ -52,6 +54,11 @@ class _Column:
             self.step += 1
             self._add_cell([step])
         self.step_splits.append(len(self.cells))
+
+    def truncate(self, rows: int) -> None:
+        """Keep the cells of the first `rows` records."""
+        cells = self.step_splits[rows] if self.wanted.stepped else rows
+        del self.cells[cells:], self.valid[cells:], self.step_splits[rows + 1 :]
 
     def _add_cell(self, parts: Sequence[bytes]) -> None:
         wanted = self.wanted
@@ -105,12 +112,16 @@ class Parser:
         self._wanted = tuple(wanted)
         self._sequences = sequences
 
-    def parse(self, buffers: Sequence[Buffer], spans: Spans) -> Parsed | Fault:
+    def parse(self, buffers: Sequence[Buffer], spans: Spans, keep_going: bool = False) -> Parsed:
         columns = [_Column(wanted) for wanted in self._wanted]
+        parsed = Parsed([], [], [], [], [], [])
         for row, payload in enumerate(list(values_of(buffers, spans))):
             if fault := self._add_record(row, payload, columns):
-                return fault
-        parsed = Parsed([], [], [], [], [])
+                for column in columns:
+                    column.truncate(row - len(parsed.faults))
+                parsed.faults.append(fault)
+                if not keep_going:
+                    break
         for column in columns:
             column.add_to(parsed)
         return parsed
@@ -126,10 +137,15 @@ class Parser:
             for wanted in self._wanted:
                 if wanted.name in lists and wanted.name not in features:
                     return Fault(row, Problem.IN_LISTS, wanted.name)
+        room = MAX_RECORD_VALUES
         for column in columns:
             name, stepped = column.wanted.name, column.wanted.stepped
+            cells = len(column.cells)
             try:
                 column.add_record((lists if stepped else features).get(name))
+                room -= _VALUE_COSTS[column.wanted.kind] * sum(map(len, column.cells[cells:]))
+                if room < 0:
+                    raise _Refusal(Problem.TOO_MANY_VALUES)
             except Malformed:
                 return Fault(row, Problem.MALFORMED, name, stepped)
             except _Refusal as refusal:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 import zlib
 from collections.abc import Callable
-from typing import NamedTuple
 
 from streamrec._errors import Error
+from streamrec.plan._split import Split
 from streamrec.records._codecs import PLAIN
 from streamrec.records._detect import detect_codec
 from streamrec.records._index import load_index
@@ -15,57 +15,35 @@ from streamrec.storage._blocking import open_random
 from streamrec.storage._entry import Entry
 
 
-class Piece(NamedTuple):
-    """The frames of a file that start in [start, end), and of those every `stride`th, from `phase`."""
-
-    entry: Entry
-    start: int = 0
-    end: int | None = None
-    stride: int = 1
-    phase: int = 0
-    share: float = 1.0  # Of the file's stored bytes.
-
-    @property
-    def is_whole(self) -> bool:
-        return self.start == 0 and self.end is None and self.stride == 1
-
-    @property
-    def size(self) -> int | None:
-        return None if self.entry.size is None else round(self.entry.size * self.share)
-
-    def reports(self, offset: int) -> bool:
-        """Whether damage at `offset` is this shard's to report."""
-        return offset >= self.start and self.phase == 0
-
-
-def shard_pieces(entries: list[Entry], index: int, count: int, compression: str) -> list[Piece]:
+def shard_splits(entries: list[Entry], index: int, count: int, compression: str) -> list[Split]:
     """One shard's part of the files, laid end to end and cut into equal lengths. Blocking.
 
     A cut inside a file is only a number: the reader finds the frame that follows it by walking the headers.
     """
     if any(entry.size is None or not entry.replayable for entry in entries):
-        return [Piece(entry, stride=count, phase=index) for entry in entries]
+        return [Split(entry, size=entry.size, stride=count, phase=index) for entry in entries]
     # Lengths are in units of 1 / (2 * count) bytes, which makes every cut and midpoint an integer.
     unit = 2 * count
     span = 2 * sum(entry.size or 0 for entry in entries)
     low, high = index * span, (index + 1) * span
-    pieces = []
+    splits = []
     stop = 0
     for entry in entries:
         start, stop = stop, stop + unit * (entry.size or 0)
         if start == stop:
             if (min(start // span, count - 1) if span else 0) == index:
-                pieces.append(Piece(entry))
+                splits.append(Split(entry, size=entry.size))
         elif low <= start and stop <= high:
-            pieces.append(Piece(entry))
+            splits.append(Split(entry, size=entry.size))
         elif low < stop and start < high:
             if (length := _seekable_length(entry, compression)) is not None:
                 first, last, whole = max(low, start) - start, min(high, stop) - start, stop - start
                 end = None if high >= stop else length * last // whole
-                pieces.append(Piece(entry, length * first // whole, end, share=(last - first) / whole))
+                size = round((last - first) / unit)
+                splits.append(Split(entry, size=size, start=length * first // whole, end=end))
             elif index in (owners := _owners(start, stop, span)):
-                pieces.append(Piece(entry, stride=len(owners), phase=owners.index(index)))
-    return pieces
+                splits.append(Split(entry, size=entry.size, stride=len(owners), phase=owners.index(index)))
+    return splits
 
 
 def _owners(start: int, stop: int, span: int) -> range:

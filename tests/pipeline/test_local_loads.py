@@ -4,7 +4,9 @@ import gzip
 import itertools
 import os
 import random
+import tempfile
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -157,7 +159,7 @@ def test_a_gzip_file_cut_between_members_in_mid_read_does_not_look_whole(tmp_pat
 
 
 def test_records_that_shrink_do_not_swell_a_job(tmp_path):
-    """A segment that was sized for a few large records must not be decoded whole when it holds thousands."""
+    """A load that was sized for a few large records must not be decoded whole when it holds thousands."""
     write_all(tmp_path, [frames([*sr.encode_examples({"pad": [bytes(4000)] * 100}), *[b""] * 10_000])])
     decoded, taken, most_ahead = [], 0, 0
 
@@ -174,25 +176,25 @@ def test_records_that_shrink_do_not_swell_a_job(tmp_path):
 
 
 def test_large_batches_keep_to_the_limit_with_many_workers(tmp_path, monkeypatch):
-    """Neither the first jobs, of unknown size, nor segments that wait for a slow one may pile up."""
+    """Neither the first jobs, of unknown size, nor loads that wait for a slow one may pile up."""
     write_all(tmp_path, [numbered(20_000, 6000)])
     decoded, taken, most_ahead = [], 0, 0
-    scan_cached, segments, overtaken = _kernel.scan_cached, itertools.count(), threading.Event()
+    read_ranges, loads, overtaken = _kernel.read_ranges, itertools.count(), threading.Event()
 
     def uneven(*arguments, **options):
-        number = next(segments)
+        number = next(loads)
         if number == 20:
             overtaken.wait(0.2)
         elif number == 29:
             overtaken.set()
-        return scan_cached(*arguments, **options)
+        return read_ranges(*arguments, **options)
 
     class Wide(sr.Payloads):
         def _decode(self, payloads):
             decoded.append(len(payloads))
             return {"wide": np.empty((len(payloads), 10_000), np.uint8)}
 
-    monkeypatch.setattr(_kernel, "scan_cached", uneven)
+    monkeypatch.setattr(_kernel, "read_ranges", uneven)
     options = {"batch_size": 100, "buffer_size": 8192, "workers": 8, "memory_limit": 7_000_000}
     with sr.read_batches(tmp_path, Wide(), **options) as stream:
         for batch in stream:
@@ -203,14 +205,14 @@ def test_large_batches_keep_to_the_limit_with_many_workers(tmp_path, monkeypatch
 
 def test_a_job_that_fails_ends_the_stream_at_a_cursor_that_resumes(tmp_path, monkeypatch):
     write_all(tmp_path, [numbered(0, 3000)])
-    allocate, calls, seen = _kernel.allocate, itertools.count(), []
+    read_ranges, calls, seen = _kernel.read_ranges, itertools.count(), []
 
-    def failing(size):
-        if next(calls) == 10:
+    def failing(*arguments, **options):
+        if next(calls) == 5:
             raise MemoryError
-        return allocate(size)
+        return read_ranges(*arguments, **options)
 
-    monkeypatch.setattr(_kernel, "allocate", failing)
+    monkeypatch.setattr(_kernel, "read_ranges", failing)
     stream = sr.read_batches(tmp_path, NUMBER, batch_size=50, buffer_size=2048, workers=3)
     with pytest.raises(MemoryError), stream:
         for batch in stream:
@@ -219,24 +221,33 @@ def test_a_job_that_fails_ends_the_stream_at_a_cursor_that_resumes(tmp_path, mon
     assert seen == list(range(3000))
 
 
-@pytest.mark.parametrize("decoding", [False, True])
-def test_a_cached_file_is_read_in_segments(tmp_path, monkeypatch, decoding):
-    segments, scan_cached = [], _kernel.scan_cached
+SETTINGS = {
+    "default": {},
+    "transform": {"transform": lambda batch: batch},
+    "skip": {"on_error": "skip"},
+    "skip_file": {"on_error": "skip_file"},
+    "limit": {"limit": 5000},
+    "max_bytes": {"max_bytes": 1 << 30},
+    "shuffle": {"shuffle": True, "seed": 1},
+    "follow": {"follow": True, "limit": 5000},
+    "unordered": {"ordered": False},
+}
+
+
+@pytest.mark.parametrize("setting", SETTINGS)
+@pytest.mark.parametrize("place", ["disk", "memory"])
+def test_the_kernel_loads_local_files_in_every_setting(tmp_path, monkeypatch, setting, place):
+    if place == "memory" and not os.access("/dev/shm", os.W_OK):
+        pytest.skip("needs a tmpfs at /dev/shm")
+    loaded, read_ranges = [], _kernel.read_ranges
 
     def watched(*arguments, **options):
-        segments.append(scan_cached(*arguments, **options))
-        return segments[-1]
+        result = read_ranges(*arguments, **options)
+        loaded.append(len(result[1]))
+        return result
 
-    monkeypatch.setattr(_kernel, "scan_cached", watched)
-    (tmp_path / "a").write_bytes(frames([b"x" * 100] * 1000))
-    with (tmp_path / "a").open("rb") as file:
-        try:
-            os.preadv(file.fileno(), [bytearray(1)], 0, os.RWF_NOWAIT)
-            expected = 900
-        except (AttributeError, OSError):  # This file system cannot tell what is cached.
-            expected = 0
-    if decoding:
-        assert batch_outcome(tmp_path / "a", buffer_size=4096)[1] == (1000, 116_000)
-    else:
-        assert sr.count_records(tmp_path / "a", buffer_size=4096) == 1000
-    assert expected <= sum(len(spans) for spans, _, _ in segments) <= expected + 100
+    monkeypatch.setattr(_kernel, "read_ranges", watched)
+    with tempfile.TemporaryDirectory(dir="/dev/shm" if place == "memory" else tmp_path) as folder:
+        Path(folder, "a").write_bytes(numbered(0, 5000))
+        seen = [n for values, _ in numbers(folder, **SETTINGS[setting]) for n in values]
+    assert sorted(seen) == list(range(5000)) and sum(loaded) >= 4900

@@ -1,4 +1,4 @@
-"""Backpressure: one count of the bytes that a stream holds, and the queues that it is spread over."""
+"""Tensors that are being loaded or wait for the consumer, within a limit on their bytes."""
 
 from __future__ import annotations
 
@@ -70,9 +70,6 @@ class Outbox:
         self._news = Wakeup()
         self._ended = False
 
-    def __len__(self) -> int:
-        return len(self._results)
-
     async def room(self, nbytes: int) -> None:
         """Wait until a result that takes `nbytes` more may be started. An empty outbox takes any."""
         budget = self.budget
@@ -83,23 +80,12 @@ class Outbox:
             )
         )
 
-    def put(self, result: asyncio.Future[list[Any]], nbytes: int = 0, *, charged: int = 0) -> None:
-        """Queue a result. Delivering it releases `nbytes`, and the `charged` bytes counted before."""
+    def put(self, result: asyncio.Future[list[Any]], nbytes: int = 0) -> None:
+        """Queue a result. Delivering it releases `nbytes`."""
         self.budget.used += nbytes
-        self._costs[result] = nbytes + charged
+        self._costs[result] = nbytes
         self._results.append(result)
         result.add_done_callback(self._on_done)
-
-    def put_ready(self, items: list[Any], *, charged: int = 0) -> None:
-        result = asyncio.get_running_loop().create_future()
-        result.set_result(items)
-        self.put(result, charged=charged)
-
-    def correct(self, result: asyncio.Future[list[Any]], difference: int) -> None:
-        """Amend the size of a queued result, now that it is known."""
-        if result in self._costs:
-            self._costs[result] += difference
-            self.budget.release(-difference)
 
     def end(self, error: BaseException | None = None) -> None:
         """Nothing follows but the error, if there is one."""

@@ -1,4 +1,4 @@
-"""One stream's share of the process's worker threads."""
+"""A checkpoint stream's threads. Its reads may hang, so they are not the threads that decode records."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import anyio
 
-from streamrec._threads import call_into, compute_pool, user_code_pool
+from streamrec._threads import call_into, user_code_pool
 
 _T = TypeVar("_T")
 
@@ -24,10 +24,8 @@ class Workers:
     Jobs queue here and not on the event loop, so a thread that ends one takes the next without waiting.
     """
 
-    def __init__(self, limit: int, *, runs_user_code: bool = False) -> None:
+    def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._pool = user_code_pool if runs_user_code else compute_pool
-        self._pool.allow(limit)
         self._lock = threading.Lock()
         self._queue: list[tuple[int, int, asyncio.Future[Any], Callable[..., Any], tuple[object, ...]]] = []
         self._arrivals = itertools.count()
@@ -40,7 +38,7 @@ class Workers:
             has_room = self._running < self._limit
             self._running += has_room
         if has_room:
-            self._pool.start(self._work)
+            user_code_pool.start(self._work)
         return future
 
     async def stop(self) -> None:
@@ -53,9 +51,7 @@ class Workers:
 
     def _work(self) -> None:
         while self._run_next():
-            if self._pool.crowded:  # Other streams wait for a thread: go to the back of the line.
-                self._pool.start(self._work)
-                return
+            pass
 
     def _run_next(self) -> bool:
         with self._lock:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import enum
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from streamrec._errors import Error, printable
 
 if TYPE_CHECKING:
-    import numpy as np
-    from numpy.typing import NDArray
+    from streamrec._kernel import Footers, Spans
 
 
 class Signal(enum.Enum):
@@ -35,20 +34,33 @@ class Position(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
-class Bundle:
-    """One or more consecutive frames. `spans` locates their payloads in `buffer`.
+class Frames:
+    """Consecutive frames that have been checked, from the uncompressed offset `start` on.
 
-    `base` is the uncompressed offset of `buffer[0]`, so a frame's offset is `base + start - 12`.
+    `spans` locates their payloads in `buffers`, and `footers` has where each frame ends, with its CRC.
     """
 
-    buffer: NDArray[np.uint8]
-    spans: NDArray[np.int64]
-    base: int
-    start: Position
-    end: Position
+    buffers: tuple[Any, ...]
+    spans: Spans
+    footers: Footers
+    start: int
 
     def __len__(self) -> int:
         return len(self.spans)
+
+    @property
+    def stop(self) -> int:
+        return self.footers.item(-1, 0) if len(self.spans) else self.start
+
+    def without_first(self) -> Frames:
+        return Frames(self.buffers, self.spans[1:], self.footers[1:], self.footers.item(0, 0))
+
+    def before(self, offset: int) -> Frames:
+        """The frames that start before `offset`."""
+        if self.stop <= offset:
+            return self
+        count = int(self.footers[:, 0].searchsorted(offset)) + 1 if self.start < offset else 0
+        return Frames(self.buffers, self.spans[:count], self.footers[:count], self.start)
 
 
 @dataclass(frozen=True)
@@ -56,6 +68,7 @@ class Skip:
     """Bytes that a read left out: the uncompressed range [start, end) of the file `path`.
 
     `end` is None where the rest of the file was left unread. `error` is what `on_error="raise"` raises.
+    `payload` has the bytes of a record that was intact, and did not fit.
     """
 
     path: str
@@ -63,6 +76,7 @@ class Skip:
     end: int | None
     reason: str
     error: Error = field(compare=False, repr=False)
+    payload: bytes | None = field(default=None, compare=False, repr=False)
 
     def __str__(self) -> str:
         end = "the end" if self.end is None else self.end

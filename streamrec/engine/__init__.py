@@ -1,0 +1,1 @@
+"""Private: reading splits, and decoding their records, on the workers. stages/_read.py shows a whole read."""

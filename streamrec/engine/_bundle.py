@@ -1,0 +1,125 @@
+"""Bundles: records on their way from a file to a decoder."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamrec._kernel import Spans
+from streamrec.decode._bytes import Bytes
+from streamrec.plan._split import Ending
+from streamrec.records._frames import Skip
+
+_NO_SPANS = np.empty((0, 3), np.int64)
+_ROW_BYTES = 40  # A record's span and footer.
+_STEP_BYTES = 1024  # Roughly what the objects of a step take, so that bundles without records count too.
+
+
+class Step(Protocol):
+    """What the engine needs of `Progress`. A shuffle has steps of its own, through a window."""
+
+    @property
+    def split(self) -> Any: ...
+    @property
+    def place(self) -> Any: ...
+    @property
+    def rows(self) -> range: ...
+    @property
+    def passed(self) -> int: ...
+    @property
+    def skip(self) -> Skip | None: ...
+    @property
+    def ending(self) -> Ending | None: ...
+    def place_after(self, row: int) -> Any: ...
+    def cut(self, start: int, stop: int) -> Self: ...
+    def nbytes(self, count: int) -> int: ...
+    def offsets(self) -> NDArray[np.int64]: ...
+    def paths(self) -> tuple[list[str], NDArray[np.int64]]: ...
+    def locate(self, row: int) -> tuple[str, int, int | None]: ...
+    def rejected(self, row: int, skip: Skip, quarantine: bool) -> Self: ...
+
+
+@dataclass(slots=True)
+class Bundle:
+    """Payloads, as `spans` into `buffers`, and the `progress` that says where they came from.
+
+    The rows of the steps in `progress`, laid end to end, are the payloads. Steps without rows lie between.
+    """
+
+    buffers: tuple[Any, ...]
+    spans: Spans
+    progress: list[Step]
+
+    @classmethod
+    def of(cls, *progress: Step) -> Bundle:
+        """A bundle without records."""
+        return cls((), _NO_SPANS, list(progress))
+
+    @classmethod
+    def join(cls, bundles: Sequence[Bundle]) -> Bundle:
+        progress = [step for bundle in bundles for step in bundle.progress]
+        filled = [bundle for bundle in bundles if len(bundle.spans)] or bundles[:1]
+        buffers = latest = filled[0].buffers
+        if len(filled) == 1:
+            return cls(buffers, filled[0].spans, progress)
+        spans = np.concatenate([bundle.spans for bundle in filled])
+        row = shift = 0
+        for bundle in filled:
+            if bundle.buffers is not latest:  # Splits that were loaded together share their buffers.
+                shift, latest = len(buffers), bundle.buffers
+                buffers += latest
+            if shift:
+                spans[row : row + len(bundle.spans), 0] += shift
+            row += len(bundle.spans)
+        return cls(buffers, spans, progress)
+
+    def __len__(self) -> int:
+        return len(self.spans)
+
+    @property
+    def payloads(self) -> Bytes:
+        return Bytes._view(self.buffers, self.spans)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the records' frames."""
+        return sum([step.nbytes(len(step.rows)) for step in self.progress])
+
+    @property
+    def cost(self) -> int:
+        """The memory that it holds."""
+        return self.nbytes + _ROW_BYTES * len(self.spans) + _STEP_BYTES * len(self.progress)
+
+    def cut(self, start: int, stop: int) -> Bundle:
+        """Some of the records. A step without rows goes with the record after it, or else with the last."""
+        count = len(self.spans)
+        if start == 0 and stop >= count:
+            return self
+        progress, first = [], 0
+        for step in self.progress:
+            after = first + len(step.rows)
+            if first == after:
+                if start <= first < stop or start < first == stop == count:
+                    progress.append(step)
+            elif start <= first and after <= stop:
+                progress.append(step)
+            elif max(start, first) < min(stop, after):
+                progress.append(step.cut(max(start - first, 0), min(stop, after) - first))
+            first = after
+        return Bundle(self.buffers, self.spans[start:stop], progress)
+
+    def locate(self, row: int) -> tuple[Step, int]:
+        """The step that has a row, and the row's number in it."""
+        for step in self.progress:
+            if row < len(step.rows):
+                return step, row
+            row -= len(step.rows)
+        raise IndexError(row)
+
+
+# A marker between bundles: no more records are in sight, so whatever is being collected should go on.
+FLUSH = Bundle.of()

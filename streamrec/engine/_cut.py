@@ -1,0 +1,161 @@
+"""Cutting bundles at the ends of batches, before they are decoded.
+
+Each cut is decoded straight into its final arrays, so columns never have to be joined, and the workers share
+one file as easily as many. Where the batches end depends on the records alone. How many batches make one cut
+is a matter of speed, and `Pace` decides it from the tasks that have run.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import AsyncIterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from streamrec._options import Options
+from streamrec.engine._bundle import FLUSH, Bundle
+from streamrec.engine._scheduler import Scheduler
+from streamrec.plan._split import Progress
+from streamrec.records._header import FRAME_OVERHEAD
+
+# A task of this length makes the Python around it, which holds the GIL, a small part of the work.
+TASK_SECONDS = 0.005
+_MOST_BUFFERS_A_LOAD = 6
+_MOST_BATCHES_A_TASK = 512
+_MOST_STEPS_WITHOUT_ROWS = 1 << 16  # Skips that wait for a batch to fill. Past this, it goes out short.
+
+
+class Cut(NamedTuple):
+    """Whole batches. `bounds` has the number of records at the end of each."""
+
+    bundle: Bundle
+    bounds: Sequence[int]
+
+
+class Pace:
+    """Sizes the loads and the cuts, so that tasks are long enough to be worth it and fit the memory."""
+
+    def __init__(self, scheduler: Scheduler, options: Options, *, runs_user_code: bool) -> None:
+        self._scheduler = scheduler
+        self._largest_load = _MOST_BUFFERS_A_LOAD * options.buffer_size
+        self._smallest_load = scheduler.load_size
+        self._most_bytes = scheduler.result_limit // (options.workers + 2)  # Of one task's result.
+        # A few records may decode to a great deal, so few tasks start until one has shown how much. A user's
+        # function may take long, though, and the other workers should not idle meanwhile.
+        self._first_guess = scheduler.result_limit // (options.workers if runs_user_code else 2)
+        self._row_bytes: float | None = None
+        self._growth = self._seconds_a_byte = 0.0
+
+    def expected_bytes(self, rows: int, nbytes: int) -> int:
+        """What so many records, of so many bytes, will decode to."""
+        if self._row_bytes is None:
+            return self._first_guess if rows else 0
+        return int(max(rows * self._row_bytes, nbytes * self._growth))
+
+    def batches_a_task(self, batches: int, rows: int, nbytes: int) -> int:
+        """How many of these batches, which have `rows` records of `nbytes` in all, to decode in one task."""
+        if self._row_bytes is None:
+            return 1
+        tasks = max(
+            self.expected_bytes(rows, nbytes) / (self._most_bytes * 1.25 + 1),
+            nbytes * self._seconds_a_byte / (2 * TASK_SECONDS),
+            batches / _MOST_BATCHES_A_TASK,
+        )
+        return batches if tasks <= 1 else max(1, int(batches / tasks))
+
+    def learn(self, rows: int, nbytes: int, decoded: int, seconds: float) -> None:
+        if not rows:
+            return
+        scheduler = self._scheduler
+        self._row_bytes, self._growth = decoded / rows, decoded / nbytes
+        self._seconds_a_byte = seconds / nbytes
+        # Loads grow only while the consumer keeps up. One that is slow gains nothing from a longer queue.
+        size = scheduler.load_size * (2 if scheduler.consumer_has_waited else 1)
+        scheduler.consumer_has_waited = False
+        size = min(size, self._largest_load, int(self._most_bytes / max(self._growth, 0.5)))
+        scheduler.load_size = max(
+            min(size, int(TASK_SECONDS / (self._seconds_a_byte + 1e-12))), self._smallest_load
+        )
+
+
+async def cut_batches(
+    bundles: AsyncIterator[Bundle],
+    scheduler: Scheduler,
+    options: Options,
+    pace: Pace,
+    *,
+    batch_bytes: int | None,
+    drop_remainder: bool,
+) -> AsyncIterator[Cut]:
+    """A batch ends after `batch_size` records, or with the record that takes it to `batch_bytes`."""
+    size = options.batch_size
+    waiting: list[Bundle] = []  # The start of the next batch.
+    rows = nbytes = steps = 0
+
+    def take_waiting() -> Cut:
+        nonlocal waiting, rows, nbytes, steps
+        cut = Cut(Bundle.join(waiting), [rows] if rows else [])
+        waiting, rows, nbytes, steps, scheduler.flush_at = [], 0, 0, 0, None
+        return cut
+
+    try:
+        async for bundle in bundles:
+            if bundle is FLUSH:
+                if waiting and not drop_remainder:
+                    yield take_waiting()
+                continue
+            count, start = len(bundle), 0
+            ends: Sequence[int] = range(size - rows, count + 1, size)
+            if batch_bytes is not None and count and nbytes + bundle.nbytes >= batch_bytes:
+                ends = _ends_by_bytes(bundle, size, batch_bytes, rows, nbytes)
+            while ends:
+                mean = bundle.nbytes // count
+                taken = pace.batches_a_task(
+                    len(ends), rows + ends[-1] - start, nbytes + mean * (ends[-1] - start)
+                )
+                bounds, ends = [end - start + rows for end in ends[:taken]], ends[taken:]
+                stop = start + bounds[-1] - rows
+                waiting.append(bundle.cut(start, stop))
+                start = stop
+                yield Cut(take_waiting().bundle, bounds)
+            if start < count or not count:
+                if options.follow and not waiting:
+                    scheduler.flush_at = time.monotonic() + options.max_latency
+                waiting.append(_rest(bundle, start))
+                rows, steps = rows + count - start, steps + len(bundle.progress)
+                nbytes += waiting[-1].nbytes
+                is_due = scheduler.flush_at is not None and time.monotonic() >= scheduler.flush_at
+                if not rows or is_due or steps - rows >= _MOST_STEPS_WITHOUT_ROWS:
+                    yield take_waiting()
+            del bundle
+    except Exception:
+        if waiting:
+            yield take_waiting()
+        raise
+    if waiting:
+        cut = take_waiting()
+        yield Cut(reports_of(cut.bundle), []) if drop_remainder else cut
+
+
+def reports_of(bundle: Bundle) -> Bundle:
+    """The skips among records that are dropped. They are still reported, but do not move the cursor."""
+    return Bundle.of(*(Progress(step.split, None, skip=step.skip) for step in bundle.progress if step.skip))  # type: ignore[arg-type]
+
+
+def _rest(bundle: Bundle, start: int) -> Bundle:
+    """The records from `start` on. While they wait, they do not keep the buffers before them alive."""
+    rest = bundle.cut(start, len(bundle))
+    if start and len(rest.buffers) > 1 and (first := int(rest.spans[:, 0].min())):
+        rest.buffers = (b"",) * first + rest.buffers[first:]
+    return rest
+
+
+def _ends_by_bytes(bundle: Bundle, size: int, most_bytes: int, rows: int, nbytes: int) -> list[int]:
+    """Where batches end in `bundle`, if the first of them has `rows` records of `nbytes` already."""
+    totals = np.cumsum(bundle.spans[:, 2] + FRAME_OVERHEAD)
+    ends, start, before = [], -rows, -nbytes
+    while (start := min(start + size, int(totals.searchsorted(before + most_bytes)) + 1)) <= len(totals):
+        ends.append(start)
+        before = totals.item(start - 1)
+    return ends

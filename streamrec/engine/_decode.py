@@ -1,0 +1,186 @@
+"""A worker's task: from the payloads of whole batches to their columns.
+
+A record that does not fit is found in the same pass. Its row leaves the bundle, and a step with a `Skip`
+takes its place in the progress. Whether that skip is reported, ends a file or ends the read is decided later,
+in the order of the records.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamrec._errors import DecodeError, Error
+from streamrec._options import Options
+from streamrec.decode._columns import Column, Strings
+from streamrec.decode._decoder import Decoder, Fitted, Misfit, UnknownKinds, rows_of
+from streamrec.engine._bundle import Bundle, Step
+from streamrec.engine._cut import Cut
+from streamrec.records._frames import Skip
+from streamrec.records._header import FRAME_OVERHEAD
+
+
+@dataclass(slots=True)
+class Decoded:
+    """The columns of whole batches, and the error that follows them if there is one."""
+
+    columns: dict[str, Column] | None  # None if it could not be decoded yet, for lack of a feature's kind.
+    bounds: Sequence[int]  # The number of records at the end of each batch.
+    progress: list[Step]
+    bundle: Bundle | None = None  # The records, where they may have to be decoded again.
+    error: Error | None = None
+    nbytes: int = 0
+
+    @property
+    def records(self) -> int:
+        return self.bounds[-1] if self.bounds else 0
+
+
+class Decoding:
+    """How one read decodes. Any number of workers may call it at once."""
+
+    def __init__(self, decoder: Decoder, options: Options) -> None:
+        self.decoder = decoder
+        self._options = options
+        self._keeps_going = options.on_error != "raise"
+        # A shuffle has no "rest of the file".
+        self._quarantines = options.on_error == "skip_file" and not options.shuffle
+
+    def __call__(self, cut: Cut) -> list[Decoded]:
+        bundle, bounds = cut
+        if not bounds:
+            return [Decoded({}, [], bundle.progress, bundle)]
+        if self.decoder._is_rowwise or len(bounds) == 1:
+            return self._decode(bundle, bounds)
+        results: list[Decoded] = []
+        for start, stop in zip([0, *bounds], bounds, strict=False):
+            results += self._decode(bundle.cut(start, stop), [stop - start])
+            if results[-1].error:
+                break
+        return results
+
+    def _decode(self, bundle: Bundle, bounds: Sequence[int]) -> list[Decoded]:
+        try:
+            columns, misfits, records = self._fit(bundle)
+        except UnknownKinds:
+            return [Decoded(None, bounds, bundle.progress, bundle)]
+        except Misfit as crowded:  # It only clashes with the records before it, so it starts a new batch.
+            if not (self._keeps_going and crowded.row):
+                step, row = bundle.locate(crowded.row)
+                raise crowded.to_error(*step.locate(row)) from None
+            return self(Cut(bundle, [crowded.row, len(bundle)]))
+        error = None
+        if misfits and not self._keeps_going:
+            step, row = bundle.locate(count := misfits[0].row)
+            error = misfits[0].to_error(*step.locate(row))
+            bundle, bounds = bundle.cut(0, count), [*(end for end in bounds if end < count), count]
+        elif misfits:
+            bounds = np.subtract(bounds, np.searchsorted(rows_of(misfits), bounds)).tolist()
+            bundle = without_misfits(bundle, misfits, quarantine=self._quarantines)
+        if misfits:
+            bounds = sorted(set(bounds) - {0})
+        if self._options.provenance and bounds:
+            columns = self._with_provenance(columns, bundle, records)
+        nbytes = sum([column.nbytes for column in columns.values()])
+        return [
+            Decoded(columns, bounds, bundle.progress, bundle if self._keeps_going else None, error, nbytes)
+        ]
+
+    def columns_of(self, bundle: Bundle) -> dict[str, Column]:
+        """Decode records again that are known to fit."""
+        columns, _, records = self.decoder._decode_fitting(bundle.payloads, False)
+        return self._with_provenance(columns, bundle, records) if self._options.provenance else columns
+
+    def _fit(self, bundle: Bundle) -> Fitted:
+        decoder, payloads = self.decoder, bundle.payloads
+        try:
+            return decoder._decode_fitting(payloads, self._keeps_going)
+        except Exception as error:
+            if not (decoder._runs_user_code and self._options.skips_records):
+                raise
+            failure = error
+
+        def attempt(rows: NDArray[np.int64]) -> Fitted:
+            return decoder._decode_fitting(payloads.take(rows), False)
+
+        good, misfits = find_bad_rows(attempt, len(payloads), failure, "the decoding function", self._options)
+        return attempt(good)._replace(misfits=misfits) if len(good) else Fitted({}, misfits)
+
+    def _with_provenance(
+        self, columns: dict[str, Column], bundle: Bundle, records: NDArray[np.int64] | None
+    ) -> dict[str, Column]:
+        if records is None and not self.decoder._one_row_per_record:
+            raise ValueError("provenance=True needs a decoder that gives one row for each payload")
+        if clash := columns.keys() & {"_path", "_offset"}:
+            raise ValueError(
+                f"provenance=True adds the column {min(clash)!r}, which the records already have"
+            )
+        steps = [step for step in bundle.progress if step.rows]
+        paths: list[str] = []
+        numbers = []
+        for step in steps:
+            its_paths, which = step.paths()
+            numbers.append(which + len(paths))
+            paths += its_paths
+        # A name that is not UTF-8 would not fit a column of strings.
+        names = Strings(os.fsencode(path).decode(errors="backslashreplace") for path in paths)
+        rows = slice(None) if records is None else records
+        offsets = np.concatenate([step.offsets() for step in steps])
+        return {**columns, "_path": names.take(np.concatenate(numbers)[rows]), "_offset": offsets[rows]}
+
+
+def skip_of(bundle: Bundle, misfit: Misfit) -> Skip:
+    """The report of a record that was rejected."""
+    step, row = bundle.locate(misfit.row)
+    path, offset, index = step.locate(row)
+    payload = bundle.payloads[misfit.row]
+    error = misfit.to_error(path, offset, index)
+    return Skip(path, offset, offset + len(payload) + FRAME_OVERHEAD, error.reason, error, payload)
+
+
+def without_misfits(bundle: Bundle, misfits: list[Misfit], *, quarantine: bool) -> Bundle:
+    """The records that fit. In the progress, a step with a skip stands for each of the others."""
+    progress: list[Step] = []
+    waiting, first = misfits[::-1], 0
+    for step in bundle.progress:
+        count, start = len(step.rows), 0
+        while waiting and (row := waiting[-1].row - first) < count:
+            progress += [step.cut(start, row)] if start < row else []
+            progress.append(step.rejected(row, skip_of(bundle, waiting.pop()), quarantine))
+            start = row + 1
+        if start < count or not count:
+            progress.append(step.cut(start, count) if start else step)
+        first += count
+    return Bundle(bundle.buffers, np.delete(bundle.spans, rows_of(misfits), axis=0), progress)
+
+
+def find_bad_rows(
+    call: Callable[[NDArray[np.int64]], object], count: int, error: Exception, what: str, options: Options
+) -> tuple[NDArray[np.int64], list[Misfit]]:
+    """A user's function has raised `error` on `count` records. Give the good ones, and those at fault.
+
+    They are found by halving. A failure that no single record causes is the function's own, and is raised. So
+    is one that every record of a batch causes.
+    """
+    misfits: list[Misfit] = []
+    suspects: list[tuple[int, int, Exception | None]] = [(0, count, error)]
+    while suspects:
+        start, stop, failure = suspects.pop()
+        if failure is None:
+            try:
+                call(np.arange(start, stop))
+                continue
+            except Exception as its_failure:
+                failure = its_failure
+        if stop - start > 1:
+            middle = (start + stop) // 2
+            suspects += [(middle, stop, None), (start, middle, None)]
+        else:
+            misfits.append(Misfit(start, None, f"{what} raised {failure!r}", DecodeError, cause=failure))
+    if not misfits or len(misfits) == count > 1:
+        raise error
+    return np.delete(np.arange(count), rows_of(misfits)), misfits

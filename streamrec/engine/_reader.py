@@ -1,0 +1,318 @@
+"""Reading many splits at once, and giving their bundles in order.
+
+Up to `max_open_files` splits are read side by side, each into a `Queue`. Neighbouring small splits share a
+queue, and are loaded by one task. Bundles are taken from the first queue until it closes, or from whichever
+has one if order does not matter.
+
+A queue reserves memory before it loads, so a slow consumer slows the readers. The current queue may stay a
+few loads ahead of the decoders. Later ones read ahead only where that helps: local ranges start when the
+split before has asked for its last, while files that must be inflated or fetched fill the rest of the limit.
+"""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Container, Iterable, Iterator
+from typing import Any, TypeVar
+
+import anyio
+
+from streamrec._stats import StageName
+from streamrec.engine._bundle import FLUSH, Bundle
+from streamrec.engine._local import is_small, load_small
+from streamrec.engine._scheduler import Condition, Scheduler, Task
+from streamrec.engine._split_reader import SplitReader
+from streamrec.plan._place import Place
+from streamrec.plan._plan import Plan
+from streamrec.plan._split import Progress, Split
+from streamrec.records._reader import FrameReader
+from streamrec.storage._files import FileSystems
+from streamrec.storage._input import Input, Window, open_input
+from streamrec.storage._retry import Calls
+
+_T = TypeVar("_T")
+
+_MOST_GROUPED = 256
+_MOST_PARKED = 32
+_LEAST_PARKED = 1 << 20
+
+
+class Queue:
+    """The bundles of one split, or of a group of small ones, that wait to be taken."""
+
+    def __init__(self, reader: Reader, priority: int, path: str) -> None:
+        self.priority = priority
+        self.path = path
+        self.bundles: deque[tuple[Bundle, int]] = deque()
+        self.held = 0  # The bytes of those, and of the loads that are under way.
+        self.is_closed = False
+        self.is_all_asked = False
+        self.is_cold = False  # Its bytes are not in the page cache, so its loads wait on the I/O threads.
+        self.job: Task[None]
+        self._reader = reader
+
+    @property
+    def is_current(self) -> bool:
+        return not self._reader.in_order or self._reader.queues[0] is self
+
+    @property
+    def depth(self) -> int:
+        """The bytes that the current queue may hold."""
+        return self._reader.depth
+
+    def has_room(self, nbytes: int, *, ahead: bool = False) -> bool:
+        """Whether a load may start. One that may read `ahead` need not wait for its turn."""
+        reader = self._reader
+        held = self.held if reader.in_order else reader.held
+        if self.is_current:
+            return not held or held + nbytes <= reader.depth
+        if ahead:
+            return reader.held + nbytes <= reader.limit - reader.depth
+        earlier = itertools.takewhile(lambda queue: queue is not self, reader.queues)
+        return reader.held + nbytes <= reader.depth and all(q.is_all_asked or q.is_closed for q in earlier)
+
+    async def reserve(self, nbytes: int, *, ahead: bool = False, hold: bool = True) -> None:
+        while not self.has_room(nbytes, ahead=ahead):
+            await self._reader.room
+        if hold:
+            self.hold(nbytes)
+
+    def hold(self, nbytes: int) -> None:
+        self.held += nbytes
+        self._reader.held += nbytes
+
+    def release(self, nbytes: int) -> None:
+        self.hold(-nbytes)
+        self._reader.room.notify()
+
+    def set_all_asked(self, is_all_asked: bool) -> None:
+        if is_all_asked != self.is_all_asked:
+            self.is_all_asked = is_all_asked
+            self._reader.room.notify()
+
+    def put(self, bundle: Bundle) -> None:
+        reader = self._reader
+        if reader.to_skip and len(bundle):
+            passed = min(reader.to_skip, len(bundle))
+            reader.to_skip -= passed
+            (step,) = bundle.cut(0, passed).progress
+            self.put(Bundle.of(Progress(step.split, step.place, passed=passed)))
+            if passed == len(bundle):
+                return
+            bundle = bundle.cut(passed, len(bundle))
+        self.hold(cost := bundle.cost)
+        self.bundles.append((bundle, cost))
+        reader.arrived.notify()
+
+    def put_ending(self, last: Progress) -> None:
+        """Let the ending ride on the split's last records, if they are still here."""
+        step = self.bundles[-1][0].progress[-1] if self.bundles else None
+        if isinstance(step, Progress) and step.rows and step.split is last.split and last.skip is None:
+            step.ending = last.ending
+        else:
+            self.put(Bundle.of(last))
+
+
+class Reader:
+    """Reads `splits`, and then any more that the plan has. It has `share` of the read's memory."""
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        plan: Plan,
+        splits: Iterable[Split],
+        share: float = 1.0,
+        abandoned: Container[int] = (),
+    ) -> None:
+        self.scheduler = scheduler
+        self.options = options = plan.options
+        self.stats = plan.stats
+        self.can_walk = plan.can_walk
+        self.to_skip = 0 if options.shuffle else plan.to_skip
+        self.in_order = plan.in_order
+        self.queues: deque[Queue] = deque()
+        self.held = 0
+        self.is_slow = False  # An input has had to fetch, so storage is using its part of the memory.
+        self.room, self.arrived = Condition(scheduler), Condition(scheduler)
+        self.file_systems = FileSystems()
+        self.abandoned = abandoned  # The numbers of the splits whose rest nobody wants.
+        # Where followed compressed files ended, with their inflaters, so that growth costs only the new part.
+        self.parked: dict[str, tuple[Place | None, FrameReader | None, int]] = {}
+        self._plan = plan
+        self._splits = splits
+        self._share = share
+        self._most_open = max(1, round(options.max_open_files * share))
+        self._open = 0
+        self._window = Window(options.read_ahead) if self.in_order and not options.shuffle else None
+        self._alarm_at = 0.0
+        self._launcher = scheduler.spawn(self._launch())
+
+    @property
+    def limit(self) -> int:
+        """The bytes that all queues may hold: half of the memory, unless storage is using that."""
+        options = self.options
+        limit = options.memory_limit // (4 if self.is_slow else 2)
+        if options.shuffle:  # The window that is being delivered has its part. The queues hold the next.
+            limit = min(
+                options.shuffle_bytes, max(options.memory_limit // 2 - options.shuffle_bytes, limit // 4)
+            )
+        return max(1, int(limit * self._share))
+
+    @property
+    def depth(self) -> int:
+        if self.options.shuffle:
+            return self.limit
+        return min((self.options.workers + 1) * (self.scheduler.load_size * 9 // 8), self.limit)
+
+    async def bundles(self) -> AsyncIterator[Bundle]:
+        """The bundles, and a FLUSH when there is none by the scheduler's `flush_at`."""
+        queues, scheduler = self.queues, self.scheduler
+        while queues or not self._launcher.done:
+            queue = self._next_queue()
+            if queue is None:
+                if scheduler.flush_at is not None and self._is_due(scheduler.flush_at):
+                    scheduler.flush_at = None
+                    yield FLUSH
+                else:
+                    await self.arrived
+            elif queue.bundles:
+                queue.release(queue.bundles[0][1])
+                yield queue.bundles.popleft()[0]
+            else:
+                queues.remove(queue)
+                self.room.notify()
+                await queue.job
+        await self._launcher
+
+    def _next_queue(self) -> Queue | None:
+        queues = self.queues
+        for _ in range(min(len(queues), 1) if self.in_order else len(queues)):
+            queue = queues[0]
+            if not self.in_order:
+                queues.rotate(-1)
+            if queue.bundles or queue.is_closed:
+                return queue
+        return None
+
+    def _is_due(self, deadline: float) -> bool:
+        """If it is not, this makes sure of a wake-up when it is."""
+        now = time.monotonic()
+        if now < deadline and not now < self._alarm_at <= deadline:
+            self._alarm_at = deadline
+            self.scheduler.spawn(self._ring(deadline))
+        return now >= deadline
+
+    async def _ring(self, deadline: float) -> None:
+        while (left := deadline - time.monotonic()) > 0:
+            await self.scheduler.on_loop(anyio.sleep, left, stage=None)
+        self.arrived.notify()
+
+    async def _launch(self) -> None:
+        try:
+            splits, numbers = self._splits, itertools.count()
+            while True:
+                for group, are_small in self._groups(splits):
+                    queue = Queue(self, next(numbers), group[0].entry.path)
+                    self._open += 1
+                    self.queues.append(queue)
+                    queue.job = self.scheduler.spawn(self._read(queue, group, are_small))
+                    # Skipping counts across files, so they are taken one at a time until it is over.
+                    while self._open >= self._most_open or (self.to_skip and self._open):
+                        await self.room
+                    while self.held > self.limit:  # Splits without records need no room to be read.
+                        await self.room
+                if not self._plan.has_more or not (
+                    splits := await self.scheduler.on_loop(self._plan.more, stage=None)
+                ):
+                    return
+        finally:
+            self.arrived.notify()
+
+    def _groups(self, splits: Iterable[Split]) -> Iterator[tuple[list[Split], bool]]:
+        """Runs of small local splits that make one load. Any other split comes alone."""
+        group: list[Split] = []
+        room = 0
+        for split in splits:
+            is_grouped = is_small(split, self.options) and self.file_systems.is_local(split.entry)
+            if group and (not is_grouped or (split.size or 0) > room or len(group) == _MOST_GROUPED):
+                yield group, True
+                group = []
+            if not is_grouped:
+                yield [split], False
+                continue
+            room = (room if group else min(self.scheduler.load_size, self.depth // 2)) - (split.size or 0)
+            group.append(split)
+        if group:
+            yield group, True
+
+    async def _read(self, queue: Queue, splits: list[Split], are_small: bool) -> None:
+        try:
+            loaded: list[Any] = [None] * len(splits)
+            if are_small:
+                size = sum(split.size or 0 for split in splits)
+                await queue.reserve(size)
+                queue.set_all_asked(True)
+                try:
+                    loading = self.load(queue, "storage", load_small, splits, self.options)
+                    loaded = await self.loaded(queue, loading, load_small, splits, self.options)
+                except OSError:
+                    pass  # Each split meets it again, and retries it.
+                queue.release(size)
+            for number, split in enumerate(splits):
+                frames, loaded[number] = loaded[number], None
+                if frames is None or not SplitReader(self, queue, split).take_whole(frames):
+                    await SplitReader(self, queue, split).run()
+        finally:
+            self._open -= 1
+            queue.is_closed = True
+            self.room.notify()
+            self.arrived.notify()
+
+    def load(self, queue: Queue, stage: StageName, function: Callable[..., _T], *args: object) -> Task[_T]:
+        """Start a load from a local disk. The function's last argument is whether it may wait."""
+        if queue.is_cold:
+            return self.scheduler.on_loop(
+                Calls(queue.path, self.options.io_timeout).run, function, *args, True
+            )
+        return self.scheduler.run(stage, queue.priority, function, *args, False)
+
+    async def loaded(self, queue: Queue, loading: Task[_T], function: Callable[..., _T], *args: object) -> _T:
+        """The result of a load. One that found the page cache empty is made again, on the I/O threads."""
+        try:
+            return await loading
+        except BlockingIOError:
+            queue.is_cold = True
+        return await self.load(queue, "storage", function, *args)
+
+    async def open_input(self, split: Split, fresh: bool) -> Input:
+        """On the event loop."""
+        options = self.options
+        at_once = max(1, min(self._open, self._most_open))
+        read_ahead = max(int(options.read_ahead * self._share) // at_once, 2)
+        buffer_size = min(options.buffer_size, read_ahead)
+        if split.index is not None:  # A block, behind which nothing is wanted.
+            buffer_size = read_ahead = min(read_ahead, 2 * (split.size or 0) + 2)
+        source = await open_input(
+            split.entry,
+            self._plan.policy,
+            buffer_size=buffer_size,
+            read_ahead=read_ahead,
+            tasks=self.scheduler.tasks,
+            fresh=fresh,
+            window=self._window,
+        )
+        self.scheduler.open_files.add(source)
+        return source
+
+    async def close_input(self, source: Input) -> None:
+        """On the event loop."""
+        await source.aclose()
+        self.scheduler.open_files.discard(source)
+
+    def park(self, name: str, place: Place, frames: FrameReader, position: int) -> None:
+        if self.options.follow and place.offset > _LEAST_PARKED:
+            self.parked[name] = place, frames, position
+            if len(self.parked) > _MOST_PARKED:
+                del self.parked[next(iter(self.parked))]

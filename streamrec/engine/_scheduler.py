@@ -1,0 +1,365 @@
+"""The scheduler, which decides what one stream's workers do next.
+
+The engine's steps are coroutines, and the scheduler is what runs them. They do only bookkeeping. For anything
+that takes time they await a `Task`: a call on a worker thread, or a wait for storage on the event loop. A
+worker that finishes a task resumes the coroutines that can go on, and then takes the most urgent task in the
+queue. So the stream moves without a thread switch, and the event loop wakes only for I/O and for results.
+
+Three rules follow for code that runs under the scheduler:
+
+- Only one coroutine runs at a time, though on changing threads, so their shared data needs no lock.
+- They can await a `Task`, a `Condition`, or each other, and nothing from asyncio.
+- When the stream stops they are dropped where they stand. What must be closed is listed in `open_files`.
+
+The scheduler also bounds memory. Results that are being made, or that wait for the consumer, may hold a
+quarter of `memory_limit`. A result that is larger than that passes alone.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import heapq
+import itertools
+import threading
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator
+from time import perf_counter
+from typing import Any, Generic, TypeVar
+
+import anyio
+from anyio.abc import TaskGroup
+
+from streamrec._options import Options
+from streamrec._stats import StageName, Stats
+from streamrec._threads import compute_pool, user_code_pool
+from streamrec.storage._files import Descriptor
+from streamrec.storage._input import Input
+
+_T = TypeVar("_T")
+_Step = Coroutine[Any, Any, Any]
+
+# Tasks with lower numbers go first. Later stages do, because they free memory and find their input in the
+# CPU's cache. Loads have their split's number in the queue. Only one thread can inflate a file, so the next
+# step of the file that is waited for goes before everything.
+URGENT, TRANSFORMING, DECODING = -3, -2, -1
+
+_GRACE_SECONDS = 0.5
+_FIRST_LOAD = 2 << 20
+
+
+class Condition:
+    """Lets coroutines wait for a change. All of them wake, and each checks again what it waits for."""
+
+    __slots__ = ("_ready", "_waiters")
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._ready = scheduler._ready
+        self._waiters: list[tuple[_Step, Task[Any]]] = []
+
+    def __await__(self) -> Generator[Any, None, None]:
+        yield self._waiters
+
+    def notify(self) -> None:
+        if self._waiters:
+            self._ready += self._waiters
+            self._waiters.clear()
+
+
+class Task(Generic[_T]):
+    """Work that has been started. Awaiting it gives its result, or raises its error."""
+
+    __slots__ = ("_waiters", "done", "error", "result", "seconds", "stage")
+    result: _T
+
+    def __init__(self, stage: StageName | None) -> None:
+        self.stage = stage
+        self.done = False
+        self.error: BaseException | None = None
+        self.seconds = 0.0
+        self._waiters: list[tuple[_Step, Task[Any]]] = []
+
+    def __await__(self) -> Generator[Any, None, _T]:
+        if not self.done:
+            yield self._waiters
+        if self.error is not None:
+            raise self.error
+        return self.result
+
+
+class Scheduler:
+    """Runs one stream. It is also the stream's outbox: `put` is for the engine and `get` for the consumer."""
+
+    def __init__(self, options: Options, stats: Stats, *, runs_user_code: bool) -> None:
+        self.open_files: set[Input | Descriptor] = set()
+        self.load_size = min(options.buffer_size, _FIRST_LOAD)  # Bytes for each load. Decoding adjusts it.
+        self.flush_at: float | None = None  # When a stage wants to hear that no more records have come.
+        self.result_limit = options.memory_limit // 4
+        # Users' functions take uneven times, so a longer queue keeps the workers busy.
+        self.depth = 2 * options.workers + 1 if runs_user_code else options.workers + 2
+        self.consumer_has_waited = False
+        self._stages = stats.stages
+        self._limit = options.workers
+        self._pool = user_code_pool if runs_user_code else compute_pool
+        self._lock = threading.Lock()
+        self._ready: deque[tuple[_Step, Task[Any]]] = deque()
+        self._steps: set[_Step] = set()
+        self._queue: list[tuple[int, int, Task[Any], Callable[..., Any], tuple[object, ...]]] = []
+        self._arrivals = itertools.count()
+        self._workers = self._busy = self._held = 0
+        self._is_stopped = self._has_ended = False
+        self._results: deque[tuple[deque[Any], int]] = deque()
+        self._failure: BaseException | None = None
+        self._consumer: asyncio.Future[None] | None = None
+        self._taken_at: float | None = None
+        self._clock = perf_counter()  # Of the latest event that the stages' times account for.
+        self._room = Condition(self)
+
+    # For the engine's coroutines.
+
+    def run(self, stage: StageName, priority: int, function: Callable[..., _T], *args: object) -> Task[_T]:
+        """Call `function` on a worker."""
+        task: Task[_T] = Task(stage)
+        heapq.heappush(self._queue, (priority, next(self._arrivals), task, function, args))
+        return task
+
+    def on_loop(
+        self, function: Callable[..., Awaitable[_T]], *args: object, stage: StageName | None = "storage"
+    ) -> Task[_T]:
+        """Await `function` on the event loop."""
+        task: Task[_T] = Task(stage)
+        self._call_on_loop(self._start_on_loop, task, function, args)
+        return task
+
+    def spawn(self, step: Coroutine[Any, Any, _T]) -> Task[_T]:
+        """Run a coroutine beside the caller."""
+        task: Task[_T] = Task(None)
+        self._steps.add(step)
+        self._ready.append((step, task))
+        return task
+
+    async def in_order(
+        self, stage: StageName, priority: int, calls: AsyncIterator[tuple[Callable[[], _T], int]]
+    ) -> AsyncIterator[Task[_T]]:
+        """Run calls on several workers, and give their finished tasks in order.
+
+        Each call comes with the bytes that its result is expected to hold.
+        """
+        pending: deque[tuple[Task[_T], int]] = deque()
+        arrived = Condition(self)
+
+        async def feed() -> None:
+            try:
+                async for call, nbytes in calls:
+                    while (ahead := len(pending) + len(self._results)) and (
+                        ahead >= self.depth or self._held + nbytes > self.result_limit
+                    ):
+                        await self._room
+                    self._held += nbytes
+                    pending.append((self.run(stage, priority, call), nbytes))
+                    del call  # Its input is freed as soon as it has run.
+                    arrived.notify()
+            finally:
+                arrived.notify()
+
+        feeder = self.spawn(feed())
+        while pending or not feeder.done:
+            if not pending:
+                await arrived
+                continue
+            await pending[0][0]
+            self._held -= pending[0][1]
+            self._room.notify()
+            yield pending.popleft()[0]
+        await feeder
+
+    async def put(self, results: list[Any], nbytes: int) -> None:
+        """Queue results that hold `nbytes` between them. The event loop has a turn before each is taken."""
+        if results:
+            self._results.append((deque(results), nbytes))
+            self._held += nbytes
+            results.clear()
+            self._wake_consumer()
+        while len(self._results) >= self.depth or (self._results and self._held > self.result_limit):
+            await self._room
+
+    # For the event loop.
+
+    async def serve(self, main: Coroutine[Any, Any, None], start: Callable[[TaskGroup], None]) -> None:
+        """Run `main` to its end, or until this call is cancelled. `start` may add tasks of the event loop."""
+        self._loop, finished = asyncio.get_running_loop(), asyncio.Event()
+        self._pool.allow(self._limit)
+
+        async def run_main() -> None:
+            try:
+                await main
+            except GeneratorExit:
+                raise
+            except BaseException as error:
+                self._failure = error
+            self._is_stopped = True
+            self._call_on_loop(finished.set)
+
+        async with anyio.create_task_group() as self.tasks:
+            try:
+                start(self.tasks)
+                with self._lock:
+                    self.spawn(run_main())
+                    self._add_worker()
+                await finished.wait()
+            finally:
+                with anyio.CancelScope(shield=True):
+                    await self._stop()
+                main.close()
+                self.tasks.cancel_scope.cancel()
+
+    async def get(self) -> Any:
+        """The next result, or None at the end. Cancelling the call loses nothing."""
+        if self._taken_at is not None:
+            self._stages["consumer"].seconds += perf_counter() - self._taken_at
+            self._taken_at = None
+        if self._results:
+            await asyncio.sleep(0)  # Other tasks must have their turn, however far ahead the workers are.
+        while not self._results:
+            if self._has_ended:
+                if self._failure is not None:
+                    raise self._failure
+                return None
+            self.consumer_has_waited, self._clock = True, perf_counter()
+            self._consumer = asyncio.get_running_loop().create_future()
+            try:
+                if not self._results:  # A worker may have added one before it could see the future.
+                    await self._consumer
+            finally:
+                self._consumer = None
+        results, nbytes = self._results[0]
+        result = results.popleft()
+        self._taken_at = now = perf_counter()
+        if not results:
+            with self._lock:
+                self._results.popleft()
+                self._held -= nbytes
+                self._room.notify()
+                if not self._workers and self._ready:  # They were all idle, waiting for this.
+                    self._stages["consumer"].waited += now - self._clock
+                    self._clock = now
+                if self._ready:
+                    self._add_worker()
+        return result
+
+    def end(self, error: BaseException | None = None) -> None:
+        """Nothing follows the results that are queued but the error, if there is one."""
+        self._has_ended, self._failure = True, self._failure or error
+        _resolve(self._consumer)
+
+    def discard(self) -> None:
+        """Drop what was not delivered, and start no more work."""
+        with self._lock:
+            self._is_stopped = True
+            self._results.clear()
+        self.end()
+
+    async def _stop(self) -> None:
+        with self._lock:
+            self._is_stopped = True
+            self._queue.clear()
+            for step in self._steps:
+                step.close()
+            self._steps.clear()
+            self._ready.clear()
+        with anyio.move_on_after(_GRACE_SECONDS):  # Running tasks get a moment to end.
+            while self._busy:
+                await anyio.sleep(0.0005)
+        for file in list(self.open_files):
+            await file.aclose() if isinstance(file, Input) else file.close()
+        self.open_files.clear()
+
+    def _call_on_loop(self, function: Callable[..., object], *args: object) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody waits.
+            self._loop.call_soon_threadsafe(function, *args)
+
+    def _wake_consumer(self) -> None:
+        if self._consumer is not None:
+            self._call_on_loop(_resolve, self._consumer)
+
+    def _start_on_loop(
+        self, task: Task[_T], function: Callable[..., Awaitable[_T]], args: tuple[object, ...]
+    ) -> None:
+        async def call() -> None:
+            started = perf_counter()
+            try:
+                task.result = await function(*args)
+            except Exception as error:
+                task.error = error
+            task.seconds = perf_counter() - started
+            with self._lock:
+                self._finish(task)
+                self._add_worker()
+
+        if not self._is_stopped:
+            self.tasks.start_soon(call)
+
+    # For the workers. All but `_work` hold the lock.
+
+    def _add_worker(self) -> None:
+        if self._workers < self._limit and not self._is_stopped:
+            self._workers += 1
+            self._pool.start(self._work)
+
+    def _work(self) -> None:
+        task: Task[Any] | None = None
+        while True:
+            with self._lock:
+                has_worked = task is not None
+                if task is not None:
+                    self._busy -= 1
+                    self._finish(task)
+                    task = None
+                self._resume_steps()
+                if self._is_stopped or not self._queue:
+                    self._workers -= 1
+                    return
+                if has_worked and self._pool.crowded:  # Other streams wait for a thread: go to the back.
+                    self._pool.start(self._work)
+                    return
+                _, _, task, function, args = heapq.heappop(self._queue)
+                self._busy += 1
+                if len(self._queue) > self._workers - self._busy:
+                    self._add_worker()
+            started = perf_counter()
+            try:
+                task.result = function(*args)
+            except BaseException as error:
+                task.error = error
+            task.seconds = perf_counter() - started
+            del function, args
+
+    def _finish(self, task: Task[Any]) -> None:
+        task.done = True
+        self._ready += task._waiters
+        task._waiters.clear()
+        if task.stage is not None:
+            times, now = self._stages[task.stage], perf_counter()
+            times.seconds += task.seconds
+            if self._consumer is not None:
+                times.waited += now - self._clock
+            self._clock = now
+
+    def _resume_steps(self) -> None:
+        ready = self._ready
+        while ready and not self._is_stopped:
+            step, task = waiter = ready.popleft()
+            try:
+                step.send(None).append(waiter)
+                continue
+            except StopIteration as returned:
+                task.result = returned.value
+            except BaseException as error:
+                task.error = error
+            self._steps.discard(step)
+            self._finish(task)
+
+
+def _resolve(future: asyncio.Future[None] | None) -> None:
+    if future is not None and not future.done():
+        future.set_result(None)

@@ -1,0 +1,122 @@
+"""The plan of a finite read: a fixed list of files, taken in their order."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from streamrec._errors import CursorError
+from streamrec._options import Options
+from streamrec._threads import io_pool
+from streamrec.plan._place import Place, origin, stored_count
+from streamrec.plan._plan import Plan
+from streamrec.plan._shard import shard_splits
+from streamrec.plan._split import Progress, Split
+from streamrec.storage._entry import Entry
+
+
+@dataclass(slots=True)
+class ListingState:
+    """Progress along a sequence of splits: those before `next` are done, but for the `open` ones."""
+
+    KIND: ClassVar[str] = "listing"
+    VERSION: ClassVar[int] = 1
+    TAKEN_FROM: ClassVar[str] = "a read of a fixed list of files"
+
+    next: int = 0
+    open: Mapping[int, Place | None] = field(default_factory=dict)  # None: overtaken before it began.
+
+    def moved(self, split: Split, place: Place | None) -> ListingState:
+        begun = {**self.open, **dict.fromkeys(range(self.next, split.number)), split.number: place}
+        return ListingState(max(self.next, split.number + 1), begun)
+
+    def after(self, progress: Progress) -> ListingState:
+        state = self.moved(progress.split, progress.place)
+        if progress.ending:
+            del state.open[progress.split.number]  # type: ignore[attr-defined]
+        return state
+
+    def is_done(self, count: int) -> bool:
+        return self.next == count and not self.open
+
+    def rest(self, splits: Sequence[Split]) -> Iterator[Split]:
+        """What is left of `splits`, whose numbers are their positions."""
+        if self.next > len(splits) or any(number >= self.next for number in self.open):
+            raise CursorError("the cursor is damaged: it names files beyond the listing")
+        begun = (
+            splits[n]._replace(place=place) if place else splits[n] for n, place in sorted(self.open.items())
+        )
+        return itertools.chain(begun, map(splits.__getitem__, range(self.next, len(splits))))
+
+    def as_track(self) -> list[object]:
+        return [self.next, sorted(self.open.items())]
+
+    @classmethod
+    def from_track(cls, track: Any) -> ListingState:
+        upcoming, begun = track
+        places = {stored_count(n): None if place is None else Place.from_json(place) for n, place in begun}
+        return cls(stored_count(upcoming), places)
+
+    def to_json(self, since: object) -> dict[str, object]:
+        return {"tracks": [self.as_track()], "window": [0, 0, 0, 0]}
+
+    @classmethod
+    def from_json(cls, fields: Any, base: object) -> ListingState:
+        (track,) = fields["tracks"]
+        return cls.from_track(track)
+
+
+class ListingPlan(Plan):
+    async def prepare(self) -> None:
+        entries = await self._list_files()
+        splits = await cut_for_shard(entries, self.options)
+        self.identity = listing_identity(entries, self.options) | division(splits, self.options)
+        self._state = self.resume.checked(ListingState, self.identity) if self.resume else ListingState()
+        self.splits = rest = list(self._state.rest(splits))
+        self.can_walk = all(split.stride == 1 for split in splits)
+        self.in_order = self.options.ordered or self.options.limit is not None
+        self.stats.files += len(rest)
+        self.stats.stored_bytes += sum(split.size or 0 for split in rest)
+
+    @property
+    def state(self) -> ListingState:
+        return self._state
+
+    def advance(self, progress: Progress) -> None:
+        self._state = self._state.after(progress)
+        self._count_ending(progress)
+
+
+async def cut_for_shard(entries: list[Entry], options: Options) -> list[Split]:
+    """This shard's splits of the files, numbered from 0."""
+    index, count = options.shard
+    place = origin(options.offset)
+    if count == 1:
+        return [Split(entry, number, entry.size, place) for number, entry in enumerate(entries)]
+    splits = await io_pool.run(shard_splits, entries, index, count, options.compression)
+    return [split._replace(number=number, place=place) for number, split in enumerate(splits)]
+
+
+def listing_identity(entries: list[Entry], options: Options) -> dict[str, object]:
+    """What a cursor must agree on to be used with these files."""
+    names = b"".join(b"%s\0%d\0" % (os.fsencode(entry.name), entry.size or 0) for entry in entries)
+    return {
+        "files": f"{len(entries)} (names and sizes {_digest(names)})",
+        "shard": "{} of {}".format(*options.shard),
+        "offset": options.offset,
+        "shuffle": options.shuffle,
+    }
+
+
+def division(splits: list[Split], options: Options) -> dict[str, object]:
+    """More for the identity: an index that appears or goes changes how a compressed file is divided."""
+    cuts = [cut for s in splits if (cut := (s.start, s.end, s.stride, s.phase)) != (0, None, 1, 0)]
+    return {"division": _digest(repr((len(splits), cuts)).encode())} if options.shard[1] > 1 else {}
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
