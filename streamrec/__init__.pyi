@@ -50,5 +50,6 @@ from .records._frames import Skip as Skip
 from .records._record_file import RecordFile as RecordFile
 from .records._record_file import write_index as write_index
 from .records._writer import RecordWriter as RecordWriter
+from .tables._write import write_examples as write_examples
 
 __version__: str

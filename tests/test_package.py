@@ -26,8 +26,8 @@ LAYERS = [
     {"stages"},
     {"pipeline"},
     {"commit"},
-    {"ingestion"},
-    {"sinks", "checkpoint", "graph", "ops", "_adapters"},
+    {"ingestion", "shards"},
+    {"sinks", "tables", "checkpoint", "graph", "ops", "_adapters"},
     {"cli", "daemon", "torch", "ray", "testing", "__main__", "__init__"},
 ]
 LAYER_OF = {name: level for level, names in enumerate(LAYERS) for name in names}

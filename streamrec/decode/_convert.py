@@ -52,6 +52,23 @@ def as_mapping(table: Any) -> Mapping[Any, Any]:
     return dict(pairs)
 
 
+def is_table(value: Any) -> bool:
+    """Whether this is a whole table in memory, and not a stream of them."""
+    return isinstance(value, Mapping) or any(_is_a(value, *table) for table in _TABLES)
+
+
+def viewed_fields(name: str, value: Any) -> list[tuple[str, Any]]:
+    """An Arrow array as columns that share its buffers, one for each field. Anything else stays as it is."""
+    if _is_a(value, "pandas", "Series") and isinstance(value.dtype, sys.modules["pandas"].ArrowDtype):
+        value = value.array.__arrow_array__()
+    is_polars = _is_a(value, "polars", "Series") and not value.dtype.is_object()
+    if not (is_polars or _is_a(value, "pyarrow", "Array") or _is_a(value, "pyarrow", "ChunkedArray")):
+        return [(name, value)]
+    from streamrec.decode._from_arrow import view_fields
+
+    return list(view_fields(name, value))
+
+
 def as_column(value: Any) -> Column:
     """Make a column of a value with one entry a row. The kind follows from types, never from lengths.
 
@@ -117,13 +134,7 @@ def _is_arrow(value: Any) -> bool:
 
 def _from_library(value: Any) -> Column | None:
     """The column of a value of pandas, Polars or Arrow, whose own `__array__` drops nulls and types."""
-    tables = (
-        ("pandas", "DataFrame"),
-        ("polars", "DataFrame"),
-        ("pyarrow", "Table"),
-        ("pyarrow", "RecordBatch"),
-    )
-    if any(_is_a(value, *table) for table in tables):
+    if any(_is_a(value, *table) for table in _TABLES):
         return _side_by_side([as_column(column) for column in as_mapping(_without_index(value)).values()])
     if any(_is_a(value, *kind) for kind in _PANDAS_COLUMNS):
         return _from_pandas(sys.modules["pandas"].Series(value, dtype=value.dtype, copy=False))
@@ -136,6 +147,7 @@ def _from_library(value: Any) -> Column | None:
     return None
 
 
+_TABLES = ("pandas", "DataFrame"), ("polars", "DataFrame"), ("pyarrow", "Table"), ("pyarrow", "RecordBatch")
 _PANDAS_COLUMNS = ("pandas", "Series"), ("pandas", "Index"), ("pandas.api.extensions", "ExtensionArray")
 
 
@@ -153,7 +165,7 @@ def _side_by_side(columns: list[Any]) -> Column:
 
 def _from_pandas(series: Any) -> Column:
     pandas, dtype = sys.modules["pandas"], series.dtype
-    if isinstance(dtype, pandas.ArrowDtype):
+    if isinstance(series.array, pandas.arrays.ArrowExtensionArray):  # Text too, by default from pandas 3 on.
         return as_column(series.array.__arrow_array__())
     if isinstance(dtype, np.dtype) and dtype.kind not in "OMm":
         return _from_array(series.to_numpy(copy=True))  # NaN is a value here, as it is in numpy.

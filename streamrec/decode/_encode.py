@@ -25,7 +25,7 @@ from streamrec.decode._columns import (
     take_rows,
     with_nulls,
 )
-from streamrec.decode._convert import as_lists, as_mapping
+from streamrec.decode._convert import as_lists, as_mapping, viewed_fields
 
 
 def encode_examples(columns: Any, *, sequence: Any = None) -> Bytes:
@@ -34,7 +34,8 @@ def encode_examples(columns: Any, *, sequence: Any = None) -> Bytes:
     `columns` is a mapping of names to columns, a data frame or an Arrow table. A column is anything that a
     transform may return. Integers and booleans are stored as int64, floats as float32, and text as UTF-8.
     A row with a shape is flattened, and a null is left out. The rows of `Arrays`, or of a list of arrays that
-    are not all vectors, are stored as TensorProtos, which `Serialized` reads.
+    are not all vectors, are stored as TensorProtos, which `Serialized` reads. Each field of an Arrow struct
+    is a feature named `column/field`.
 
     A float's fraction is rounded. A value that would change more than that raises ValueError: 1e300, a time
     in seconds, or an integer past int64. Cast the column to float32 yourself to accept the change.
@@ -42,17 +43,57 @@ def encode_examples(columns: Any, *, sequence: Any = None) -> Bytes:
     With `sequence`, each row is a tf.SequenceExample whose context is `columns`. A row of a column in
     `sequence` is a list of steps, or an array whose first axis counts them. Each step is stored as a row is.
     """
-    columns, sequence = as_mapping(columns), as_mapping({} if sequence is None else sequence)
-    context, lists = Batch(columns), Batch(sequence)
+    return serialize(*stored_features(columns, {} if sequence is None else sequence))
+
+
+def example_batch(columns: Any, *, has_steps: bool) -> Batch:
+    """`columns` as those of an Example. Arrow's are views of its buffers, and structs become their fields."""
+    found: dict[str, Any] = {}
+    is_own = set()
+    for name, value in as_mapping(columns).items():
+        with naming_column(name):
+            leaves = viewed_fields(name, value)
+        for leaf, column in leaves:
+            if leaf in found:
+                raise ValueError(f"the table has two columns named {leaf!r}, and one is a struct's field")
+            found[leaf] = column
+            if isinstance(column, Arrays | Masked | Ragged):
+                is_own.add(leaf)
+    batch = Batch(found)
+    converted = dict(batch)
+    for name in converted.keys() - is_own:
+        with naming_column(name):
+            converted[name] = _vectors_as_lists(converted[name], has_steps)
+    return Batch(converted, batch.num_rows)
+
+
+def _vectors_as_lists(column: Column, has_steps: bool) -> Column:
+    """A list of vectors is stored as lists of values. Only the user's own `Arrays` of them are tensors."""
+    if isinstance(column, Masked):
+        return Masked(_vectors_as_lists(column.values, has_steps), column.valid)
+    if has_steps and isinstance(column, Ragged):
+        return Ragged(_vectors_as_lists(column.values, False), column.row_splits)
+    if isinstance(column, Arrays) and all(array.ndim == 1 for array in column):
+        return as_lists(column)
+    return column
+
+
+def stored_features(columns: Any, sequence: Any) -> tuple[list[Written], int]:
+    """The features and feature lists as the kernel takes them, and the number of rows."""
+    context, lists = example_batch(columns, has_steps=False), example_batch(sequence, has_steps=True)
     if context and lists and context.num_rows != lists.num_rows:
         raise ValueError(f"the sequence has {lists.num_rows} rows, and the context has {context.num_rows}")
     written = []
-    for given, batch, prepare in (columns, context, _feature), (sequence, lists, _feature_list):
+    for batch, prepare in (context, _feature), (lists, _feature_list):
         for name, column in batch.items():
             with naming_column(name):
-                written.append(prepare(name, column, not isinstance(given[name], Arrays | Masked | Ragged)))
+                written.append(prepare(name, column))
+    return written, (lists or context).num_rows
+
+
+def serialize(features: list[Written], rows: int) -> Bytes:
     try:
-        data, spans = _kernel.encode_examples(written, (lists or context).num_rows)
+        data, spans = _kernel.encode_examples(features, rows)
     except OverflowError as error:
         reason = f"row {error} is larger than the {MAX_MESSAGE_SIZE} bytes that a protobuf message can have"
         raise LimitError(reason, limit=MAX_MESSAGE_SIZE) from None
@@ -82,7 +123,7 @@ def _unmasked(column: Column) -> tuple[Column, NDArray[np.bool_] | None]:
     return column, None
 
 
-def _feature_list(name: str, column: Column, from_list: bool) -> Written:
+def _feature_list(name: str, column: Column) -> Written:
     rows, valid = _unmasked(column)
     if isinstance(rows, Arrays) and all(array.ndim for array in rows):
         rows = as_lists(rows)
@@ -98,15 +139,13 @@ def _feature_list(name: str, column: Column, from_list: bool) -> Written:
     if not isinstance(rows, Ragged):
         raise TypeError(f"a row of a sequence is a list of steps, so it cannot be {describe_column(column)}")
     steps = rows.values if valid is None else with_nulls(rows.values, np.repeat(valid, rows.row_lengths()))
-    cells = _feature(name, steps, from_list)
+    cells = _feature(name, steps)
     return cells._replace(valid=valid, step_splits=np.array(rows.row_splits), step_valid=cells.valid)
 
 
-def _feature(name: str, column: Column, from_list: bool) -> Written:
+def _feature(name: str, column: Column) -> Written:
     values, valid = _unmasked(column)
     splits = None
-    if from_list and isinstance(values, Arrays) and all(array.ndim == 1 for array in values):
-        values = as_lists(values)
     check_values(values if valid is None else Masked(values, valid))
     if is_untyped(values):  # An empty list of the wrong kind would be an error to its reader.
         valid = np.zeros(len(values), bool)
@@ -138,7 +177,8 @@ def _kind_of(dtype: np.dtype[Any]) -> Kind:
         return Kind.FLOAT
     if dtype.name.startswith(("int", "uint", "bool")):
         return Kind.INT64
-    raise TypeError(f"an Example has no list of {dtype.name}")
+    advice = ": cast it to int64, which counts in its unit" if dtype.kind in "Mm" else ""
+    raise TypeError(f"an Example has no list of {dtype.name}{advice}")
 
 
 def _stored(values: NDArray[Any]) -> tuple[Kind, NDArray[Any]]:

@@ -1,7 +1,8 @@
-"""Arrow arrays as columns: the inverse of `_arrow`. The values are copied, so the columns are writable."""
+"""Arrow arrays as columns: the inverse of `_arrow`."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,7 @@ with needs_extra("arrow", "Converting from Arrow or Polars"):
 _TEXT = (pa.string(), pa.large_string(), pa.string_view())
 _BINARY = (pa.binary(), pa.large_binary(), pa.binary_view())
 _LISTS = (pa.ListType, pa.LargeListType, pa.ListViewType, pa.LargeListViewType)
+_OWN_STRUCTS = (["real", "imag"], ["shape", "data"], ["dtype", "shape", "data", "strings"])
 
 
 def named_columns(table: Any) -> list[tuple[str, Any]]:
@@ -42,10 +44,51 @@ def named_columns(table: Any) -> list[tuple[str, Any]]:
 
 
 def from_arrow(value: Any) -> Column:
-    """The column of anything that gives an Arrow array, or a stream of them."""
-    if not isinstance(value, pa.Array | pa.ChunkedArray):
-        value = pa.chunked_array(value) if hasattr(value, "__arrow_c_stream__") else pa.array(value)
-    chunks = [value] if isinstance(value, pa.Array) else value.chunks
+    """The column of anything that gives an Arrow array, or a stream of them. It is a copy, and writable."""
+    return _owned(_view(_chunked(value)))
+
+
+def view_fields(name: str, value: Any) -> Iterator[tuple[str, Column]]:
+    """Columns that share Arrow's buffers. A struct, also inside lists, gives `name/field` for each field."""
+    value = _chunked(value)
+    inner = value.type
+    while isinstance(inner, (*_LISTS, pa.FixedSizeListType)):
+        inner = inner.value_type
+    if not isinstance(inner, pa.StructType) or [field.name for field in inner] in _OWN_STRUCTS:
+        yield name, _view(value)
+        return
+    for number, field in enumerate(inner):
+        yield from view_fields(f"{name}/{field.name}", _field(value.combine_chunks(), number))
+
+
+def _field(array: Any, number: int) -> Any:
+    """One field of the structs in `array`, in the same lists."""
+    if isinstance(array.type, pa.StructType):
+        return array.flatten()[number]
+    splits = splits_of(array.value_lengths().fill_null(0).to_numpy())
+    return pa.LargeListArray.from_arrays(splits, _field(array.flatten(), number), mask=array.is_null())
+
+
+def _chunked(value: Any) -> Any:
+    if hasattr(value, "__arrow_c_stream__"):
+        return value if isinstance(value, pa.ChunkedArray) else pa.chunked_array(value)
+    return pa.chunked_array([value if isinstance(value, pa.Array) else pa.array(value)])
+
+
+def _owned(column: Column) -> Column:
+    if isinstance(column, Masked):
+        return Masked(_owned(column.values), column.valid)
+    if isinstance(column, Ragged):
+        return Ragged(_owned(column.values), column.row_splits)
+    if isinstance(column, Arrays):
+        return Arrays((array.copy() for array in column), column.dtype)
+    if isinstance(column, Bytes):
+        return column._view(tuple(buffer.copy() for buffer in column._buffers), column._spans, column.shape)
+    return column if column.flags.writeable else column.copy()
+
+
+def _view(value: Any) -> Column:
+    chunks = value.chunks
     # One null inside a fixed-size list decides the kind of the whole column.
     if not chunks or (len(chunks) > 1 and isinstance(value.type, pa.FixedSizeListType)):
         chunks = [value.combine_chunks()]
@@ -61,7 +104,8 @@ def _column(array: Any) -> Any:
         return _column(array.storage)
     if isinstance(kind, pa.RunEndEncodedType):
         return _column(pc.run_end_decode(array))
-    valid = array.is_valid().to_numpy(zero_copy_only=False)
+    # A dictionary's null_count leaves out the nulls among its values, which `coded` finds.
+    valid = array.is_valid().to_numpy(zero_copy_only=False) if array.null_count else np.ones(len(array), bool)
     if isinstance(kind, pa.DictionaryType):
         if not len(array.dictionary):
             return _column(pa.nulls(len(array), kind.value_type))
@@ -84,18 +128,20 @@ def _values(array: Any, valid: NDArray[np.bool_]) -> Any:
         return column
     is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
     if is_number or pa.types.is_timestamp(kind) or pa.types.is_date(kind) or pa.types.is_duration(kind):
-        return _spread(array.drop_null().to_numpy(zero_copy_only=False), valid)
+        return _spread(
+            (array.drop_null() if array.null_count else array).to_numpy(zero_copy_only=False), valid
+        )
     raise TypeError(f"no kind of column holds Arrow's {kind}; cast it, or split it into columns")
 
 
 def _spread(real: Any, valid: NDArray[np.bool_]) -> Any:
-    """A copy with the rows of `real` in the places that are valid."""
+    """The rows of `real` in the places that are valid."""
     if isinstance(real, Bytes):
         spans = np.zeros((len(valid), int(np.prod(real.shape[1:])), 3), np.int64)
         spans[valid] = real._spans.reshape(len(real), spans.shape[1], 3)
         return real._view(real._buffers, spans.reshape(-1, 3), (len(valid), *real.shape[1:]))
     if len(real) == len(valid):
-        return real.copy()
+        return real
     values = np.zeros((len(valid), *real.shape[1:]), real.dtype)
     values[valid] = real
     return values
@@ -107,7 +153,7 @@ def _byte_strings(array: Any, kind: type[Bytes]) -> Bytes:
     _, offsets, data = array.buffers()
     edges = np.frombuffer(offsets, np.int64, len(array) + 1, 8 * array.offset)
     values = np.frombuffer(data or b"", np.uint8)[edges[0] : edges[-1]]
-    return kind._from_packed(values.copy(), edges - edges[0])
+    return kind._from_packed(values, edges - edges[0])
 
 
 def _fixed_size_lists(array: Any, valid: NDArray[np.bool_]) -> Any:
@@ -133,7 +179,7 @@ def _fixed_shape_tensors(array: Any) -> Column:
 def _from_struct(array: Any, valid: NDArray[np.bool_]) -> Column | None:
     """The structs that `Batch.to_arrow` makes, of complex numbers and of `Arrays`. For any other, None."""
     names = [field.name for field in array.type]
-    if names not in (["real", "imag"], ["shape", "data"], ["dtype", "shape", "data", "strings"]):
+    if names not in _OWN_STRUCTS:
         return None
     fields = [_column(field) for field in array.drop_null().flatten()]
     if names[0] == "real":

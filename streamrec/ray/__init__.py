@@ -5,8 +5,9 @@ from streamrec._extras import needs_extra
 with needs_extra("ray", "streamrec.ray"):
     import ray.data
 
+from streamrec.ray._datasink import TFRecordDatasink, write_tfrecords
 from streamrec.ray._datasource import TFRecordDatasource, read_tfrecords
 
 del needs_extra, ray
 
-__all__ = ["TFRecordDatasource", "read_tfrecords"]
+__all__ = ["TFRecordDatasink", "TFRecordDatasource", "read_tfrecords", "write_tfrecords"]

@@ -1,0 +1,1 @@
+"""Writing a set of record files that appears only once all of it is whole."""

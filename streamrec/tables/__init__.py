@@ -1,0 +1,1 @@
+"""Tables to record files and back, each in one call."""
