@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import glob
 import itertools
 import re
 import sys
@@ -15,7 +14,7 @@ import typer
 
 import streamrec
 from streamrec._options import Options
-from streamrec.cli._options import Sources, reader_flags, size_option
+from streamrec.cli._options import Sources, reaches_urls, reader_flags, size_option
 from streamrec.cli._output import (
     WRONG_CALL,
     JsonFlag,
@@ -42,10 +41,13 @@ OpenWriter = Callable[[Path | IO[bytes]], "streamrec.RecordWriter"]
 
 
 @reader_flags()
+@reaches_urls("to", flag="--to-storage-option")
 def convert(
     sources: Sources,
     options: dict[str, Any],
-    to: Annotated[str, typer.Option(metavar="FILE", help="The output: a file, name@N, or - for stdout.")],
+    to: Annotated[
+        str, typer.Option(metavar="FILE", help="The output: a file or URL, name@N, or - for stdout.")
+    ],
     to_compression: Annotated[
         str | None,
         typer.Option(metavar="CODEC", help="none, gzip, zlib or zstd. By default FILE's suffix decides."),
@@ -70,11 +72,9 @@ def convert(
     Payloads are copied as they are, in order. Split files are named FILE-00000-of-0000N, with FILE's
     suffixes last. No output appears unless all of it is whole.
     """
-    from streamrec.storage._blocking import is_url
+    from streamrec.storage._urls import beside, is_url
 
-    if is_url(to):
-        fail("convert writes local files. For a URL, use `ingest --format tfrecord`", WRONG_CALL)
-    target = Path(to)
+    target = Path(to)  # Of a URL, only its last name is used.
     if not target.name or to.endswith("/"):
         fail(f"{to!r} is a folder: --to takes the name of a file", WRONG_CALL)
     stem, suffix = _split_name(target.name)
@@ -91,24 +91,25 @@ def convert(
 
     warn_if_misnamed(to, "tfrecord", "`ingest --format` writes other formats, and `cat` JSON lines")
 
-    def open_writer(file: Path | IO[bytes]) -> streamrec.RecordWriter:
+    def open_writer(file: str | Path | IO[bytes]) -> streamrec.RecordWriter:
         return streamrec.RecordWriter(file, codec, level=level)
 
-    def names_for(count: int) -> list[Path]:
-        numbered = [target.with_name(f"{stem}-{n:05}-of-{count:05}{suffix}") for n in range(count)]
-        return numbered if splits else [target]
+    def names_for(count: int) -> list[str]:
+        folder = to.removesuffix(target.name)
+        numbered = [beside(to, f"{folder}{stem}-{n:05}-of-{count:05}{suffix}") for n in range(count)]
+        return numbered if splits else [to]
 
-    open_writer(target)  # Opens nothing yet, but refuses a wrong codec or level before any reading.
-    entries = Options(**options | {"stats": None}).make_source(sources).list_blocking()
+    open_writer(to)  # Opens nothing yet, but refuses a wrong codec or level before any reading.
+    entries = Options.among(options | {"stats": None}).make_source(sources).list_blocking()
     targets = Targets([entry.location or 0 for entry in entries], force)
 
-    def check(names: list[Path]) -> None:
+    def check(names: list[str]) -> None:
         for name in names:
             targets.check(name)
         if splits and not force and (others := _other_shards(names, stem, suffix)):
             fail(f"{others} would be read with the new ones: remove them, or --force goes on", WRONG_CALL)
 
-    if to == "-" or (target.exists() and not target.is_file() and not target.is_dir()):
+    if to == "-" or (not is_url(to) and target.exists() and not target.is_file() and not target.is_dir()):
         if splits or as_json:
             fail("output to a pipe cannot be split, or go with --json", WRONG_CALL)
         _write_pipe(sources, options, to, targets, open_writer)
@@ -125,7 +126,7 @@ def convert(
         quotas = iter([*sizes, None])
 
     stats = options["stats"]
-    with staging_folder(target) as folder:
+    with staging_folder(to) as folder:
         with reading_progress("Converting", stats), streamrec.read_records(sources, **options) as records:
             counts = _write_files(records, lambda n: open_writer(folder / str(n)), quotas, file_size, shards)
         names = names_for(len(counts))
@@ -137,7 +138,7 @@ def convert(
         files = [{"path": str(name), "records": count} for name, count in zip(names, counts, strict=True)]
         emit_json({"records": sum(counts), "skips": stats.skips, "compression": codec, "files": files})
     else:
-        where = str(names[0]) if len(names) == 1 else f"{names[0]} ... {names[-1].name}"
+        where = str(names[0]) if len(names) == 1 else f"{names[0]} ... {Path(names[-1]).name}"
         skips = f" ({counted(stats.skips, 'skip')})" if stats.skips else ""
         emit(f"{counted(sum(counts), 'record')} written to {where}{skips}")
     if codec.lower() == "zstd":
@@ -150,11 +151,15 @@ def _split_name(name: str) -> tuple[str, str]:
     return match[1], match[2]
 
 
-def _other_shards(names: list[Path], stem: str, suffix: str) -> str | None:
+def _other_shards(names: list[str], stem: str, suffix: str) -> str | None:
     """Describe the files that a glob over the output would read too, and so see records twice."""
-    digits = "[0-9]" * 5
-    pattern = f"{glob.escape(stem)}-{digits}-of-{digits}{glob.escape(suffix)}"
-    others = sorted(set(names[0].parent.glob(pattern)) - set(names))
+    from streamrec.storage._blocking import is_dir, join, list_dir, parent
+
+    folder, pattern = parent(names[0]), rf"{re.escape(stem)}-[0-9]{{5}}-of-[0-9]{{5}}{re.escape(suffix)}"
+    present = set(list_dir(folder or ".") if is_dir(folder or ".") else ()) - {
+        Path(name).name for name in names
+    }
+    others = [join(folder, name) for name in sorted(present) if re.fullmatch(pattern, name)]
     return f"{counted(len(others), 'file')} of another split, such as {others[0]}," if others else None
 
 

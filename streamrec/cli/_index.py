@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import os
 import re
 from typing import Annotated, Any
 
@@ -54,11 +53,14 @@ def index(
     A file that fails is reported, and the others are still indexed.
     """
     from streamrec.records._codecs import normalize_compression
+    from streamrec.storage._urls import checked_location
 
     entries = Options(**options).make_source(sources).list_blocking()
     for entry in entries:
         if entry.location is None:
             fail(f"{entry.path} is a pipe: only a file can have an index", WRONG_CALL)
+    if to is not None:
+        to = checked_location(to, options.get("storage_options"))
     if to is not None and len(entries) > 1:
         fail(f"--to names one index, and the source has {len(entries)} files", WRONG_CALL)
     if to is not None and _holds_other_data(to):
@@ -95,9 +97,10 @@ def index(
 
 def _holds_other_data(path: str) -> bool:
     from streamrec.records._index import MAGIC
+    from streamrec.storage._blocking import is_file, open_random
 
-    if not os.path.isfile(path):
+    if not is_file(path):
         return False
-    with open(path, "rb") as file:
-        start = file.read(256)
+    with open_random(path) as file:
+        start = file.read_at(0, 256)
     return not (start.startswith(MAGIC) or re.fullmatch(rb"[0-9\s]*", start))

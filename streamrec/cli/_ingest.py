@@ -15,6 +15,7 @@ from streamrec.cli._options import (
     SchemaFlag,
     Sources,
     decoder_from,
+    reaches_urls,
     reader_flags,
     size_option,
 )
@@ -37,9 +38,12 @@ class Format(enum.StrEnum):
     safetensors = "safetensors"
     parquet = "parquet"
     tfrecord = "tfrecord"
+    delta = "delta"
 
 
 @reader_flags(without=(), scopes=("read", "batch", "ingest"))
+@reaches_urls("to", flag="--to-storage-option")
+@reaches_urls("start_from", flag="--start-from-storage-option")
 def ingest(
     sources: Sources,
     options: dict[str, Any],
@@ -54,8 +58,28 @@ def ingest(
     to_compression: Annotated[
         str | None, typer.Option(metavar="CODEC", help="The codec of Parquet or TFRecord parts, or none.")
     ] = None,
+    partition_by: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAMES", help="Parquet and Delta: make Hive folders of these columns, as day,hour."
+        ),
+    ] = None,
+    max_open_partitions: Annotated[
+        int | None, typer.Option(metavar="N", help="The most parts that are written at a time. Default: 64.")
+    ] = None,
+    writer: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Delta: tells this job from others that share the table."),
+    ] = None,
+    compact: Annotated[
+        bool | None, typer.Option("--compact/--no-compact", help="Delta: merge small files. On by default.")
+    ] = None,
     lock: Annotated[
-        str | None, typer.Option(metavar="auto|lease", help="lease: for mounts whose file locks do not work.")
+        str | None,
+        typer.Option(
+            metavar="auto|lease|unfenced",
+            help="lease: for mounts whose locks do not work. unfenced: for stores without If-None-Match.",
+        ),
     ] = None,
     lease_timeout: Annotated[
         float | None,
@@ -74,8 +98,19 @@ def ingest(
 
     from streamrec.sinks._by_name import built_in_sink
 
-    settings = {"part_size": part_size, "lock": lock, "lease_timeout": lease_timeout, "spool_dir": spool_dir}
-    sink = built_in_sink(part_format, to, to_compression, **settings)
+    sink = built_in_sink(
+        part_format,
+        to,
+        to_compression,
+        part_size=part_size,
+        partition_by=",".join(partition_by).split(",") if partition_by else None,
+        max_open_partitions=max_open_partitions,
+        writer=writer,
+        compact=compact,
+        lock=lock,
+        lease_timeout=lease_timeout,
+        spool_dir=spool_dir,
+    )
     warn_if_misnamed(to, part_format, "it is a folder of parts, and --format chooses theirs")
     stats, decoder = options["stats"], decoder_from(schema, max_tensor_size)
 

@@ -8,11 +8,13 @@ from typing import Annotated
 import typer
 
 import streamrec
+from streamrec.cli._options import reaches_urls
 from streamrec.cli._output import JsonFlag, counted, emit, emit_json, emit_table, fail
 
 _COLUMNS = ("file", "state", "records", "offset", "size")
 
 
+@reaches_urls("dest")
 def status(
     dest: Annotated[str, typer.Argument(metavar="DEST", help="A destination, or a sink's state folder.")],
     pending: Annotated[bool, typer.Option("--pending", help="Leave out the files that are done.")] = False,

@@ -84,7 +84,7 @@ def _jobs(top: Table, folder: str) -> list[Job]:
     if not pipelines.values:
         pipelines.complain("", "there is none: add a table such as [pipelines.clicks]")
     jobs = []
-    writers: dict[str, str] = {}
+    writers: dict[object, str] = {}
     for name in pipelines.values:
         if not re.fullmatch(r"[\w.-]{1,64}", name):
             pipelines.complain(name, "a name is 1 to 64 letters, digits, dots, hyphens or underscores")
@@ -95,7 +95,10 @@ def _jobs(top: Table, folder: str) -> list[Job]:
         jobs.append(job)
         if job.output:
             output = display(job.output).rstrip("/") if is_url(job.output) else os.path.normpath(job.output)
-            if writers.setdefault(output, name) != name:
+            # The shards and the named writers of a Delta table each have their own log.
+            is_table = values.get("format") == "delta"
+            log = (output, str(values.get("writer")), job.options.get("shard")) if is_table else output
+            if writers.setdefault(log, name) != name:
                 pipelines.complain(name, f"the pipeline {writers[output]} also writes to {output}")
     return jobs
 

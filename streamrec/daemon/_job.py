@@ -21,9 +21,13 @@ from streamrec.ingestion._feed import SAMPLE_PARTS
 from streamrec.ingestion._sink import is_async
 from streamrec.sinks._by_name import FORMATS, built_in_sink
 from streamrec.storage._cloud import check_url
+from streamrec.storage._settings import StorageOptions
 from streamrec.storage._urls import checked_location, is_url
 
-_BUILT_IN_KEYS = ("format", "to_compression", "part_size", "lock", "lease_timeout", "spool_dir")
+_BUILT_IN_KEYS = (
+    "format", "to_compression", "part_size", "lock", "lease_timeout", "spool_dir", "partition_by",
+    "max_open_partitions", "writer", "compact", "to_storage_options",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -46,8 +50,8 @@ def read_job(name: str, table: Table, folder: str) -> Job:
     locate = partial(_location, folder)
     options = _table_options(table)
     options |= without_none(
-        start_from=table.take("start_from", str, convert=locate),
-        state=table.take("state", str, convert=locate),
+        start_from=_take_location(table, "start_from", folder),
+        state=_take_location(table, "state", folder),
     )
     source = table.take("source", str, list, convert=partial(_source, folder))
     if "source" not in table:
@@ -56,9 +60,10 @@ def read_job(name: str, table: Table, folder: str) -> Job:
     table.at_most_one("to", "sink")
     if "to" not in table and "sink" not in table:
         table.complain("", 'give to = "DEST", or sink = "module:name"')
-    destination = table.take("to", str, convert=locate)
+    destination = _take_location(table, "to", folder)
     built_in, own = _built_in_sink(table, destination, locate), _own_sink(table)
     needs = dict.fromkeys(_BUILT_IN_KEYS, "to") | {"state": "sink", "sink_options": "sink"}
+    needs |= {"state_storage_options": "state", "start_from_storage_options": "start_from"}
     for key, needed in needs.items():
         if key in table and needed not in table:
             table.complain(key, f"goes only with the key {needed}")
@@ -100,6 +105,12 @@ def _location(folder: str, text: str) -> str:
     return text
 
 
+def _take_location(table: Table, key: str, folder: str) -> Any:
+    """The location under `key`. A URL carries the options under `KEY_storage_options`."""
+    options = table.take(f"{key}_storage_options", dict, convert=StorageOptions.of)
+    return table.take(key, str, convert=lambda text: checked_location(_location(folder, text), options))
+
+
 def _source(folder: str, value: str | list[Any]) -> list[str]:
     items = [value] if isinstance(value, str) else value
     if not items or not all(isinstance(item, str) and item != "-" for item in items):
@@ -114,6 +125,10 @@ def _built_in_sink(table: Table, destination: str | None, locate: Callable[[str]
         destination,
         table.take("to_compression", str),
         part_size=table.take("part_size", int, str, convert=_size),
+        partition_by=table.take("partition_by", str, list),
+        max_open_partitions=table.take("max_open_partitions", int),
+        writer=table.take("writer", str),
+        compact=table.take("compact", bool),
         lock=table.take("lock", str),
         lease_timeout=table.take("lease_timeout", float),
         spool_dir=table.take("spool_dir", str, convert=locate),

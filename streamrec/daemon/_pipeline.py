@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import asyncio
+import errno
 import logging
 import time
-from functools import partial
 
 import anyio
 
 import streamrec as sr
-from streamrec.commit._destination import open_destination
+from streamrec.commit._destination import Destination, open_destination
 from streamrec.daemon._job import Job
 from streamrec.daemon._logs import current_pipeline
 from streamrec.storage._retry import Calls, Policy
+from streamrec.storage._urls import is_url
 
 _log = logging.getLogger("streamrec")
 
@@ -33,6 +34,7 @@ class Pipeline:
         self._error: str | None = None
         self._started: float | None = None  # Of the present run.
         self._commits_before = 0
+        self._had_log = False
         self._ready = False
 
     @property
@@ -84,10 +86,8 @@ class Pipeline:
         for gauge in (self.stats.storage_errors, self.stats.unfinished):
             gauge.clear()
         _log.info("starting")
-        if job.output and self.stats.last_poll_time is not None:
-            # An earlier run opened it. A new job would take an empty mount point for a new destination.
-            output = open_destination(job.output)
-            await Calls(output.path, Policy().timeout).run(partial(output.prepare, create=False))
+        if job.output and not is_url(job.output):
+            await self._refuse_lost_mount(open_destination(job.output))
         await sr.ingest(
             job.source,
             job.make_sink(),
@@ -98,6 +98,17 @@ class Pipeline:
             sink_retries=None,
             **job.options,
         )
+
+    async def _refuse_lost_mount(self, output: Destination) -> None:
+        """Raise if a log that was there is gone, since a new job would take that for a new destination."""
+        try:
+            names = await Calls(output.path, Policy().timeout).run(output.names, output.log_folder)
+        except OSError:
+            return  # The job reports that, and waits.
+        has_log = any(name.endswith((".commit", ".snapshot")) or name.startswith("writer-") for name in names)
+        if not has_log and (self._had_log or self.stats.commits):
+            raise OSError(errno.ENOTCONN, "the destination has vanished; is it still mounted?", output.path)
+        self._had_log = has_log
 
     def _note_failure(self, error: BaseException, pause: float | None) -> None:
         expected = isinstance(error, sr.Error | OSError)

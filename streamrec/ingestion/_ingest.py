@@ -25,7 +25,7 @@ from streamrec.ingestion._sink import LoggedSink, Sink, as_sink, is_async
 from streamrec.ingestion._state import SinkWithState
 from streamrec.pipeline._cursor import Cursor
 from streamrec.records._frames import Skip
-from streamrec.storage._urls import as_url, is_url
+from streamrec.storage._urls import Url
 
 _POLL_SECONDS = 0.05
 
@@ -130,13 +130,11 @@ async def ingest(
         raise ValueError(
             "state_storage_options goes with state; a built-in sink takes its own storage_options"
         )
-    if start_from_storage_options is None and output is not None:
-        start_from_storage_options = as_url(output.location).options if is_url(output.location) else None
-    old = (
-        open_destination(origin, start_from_storage_options)
-        if isinstance(origin, str | os.PathLike)
-        else origin
-    )
+    if isinstance(origin, str | os.PathLike):
+        reach = start_from_storage_options or _options_of(origin) or _options_of(output and output.location)
+        old: Destination | Cursor | None = open_destination(origin, reach)
+    else:
+        old = origin
     if not isinstance(source, BatchSource):
         source = RecordSource(source, decoder, options)
     elif decoder is not None:
@@ -238,6 +236,10 @@ def ingest_blocking(
         _wait_for(job)
         raise
     return job.result()
+
+
+def _options_of(location: object) -> Mapping[str, Any] | None:
+    return location.options if isinstance(location, Url) else None
 
 
 def _wait_for(job: concurrent.futures.Future[Stats]) -> None:

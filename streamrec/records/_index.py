@@ -19,6 +19,7 @@ from streamrec.records._codecs import CODECS, PLAIN
 from streamrec.records._header import FRAME_OVERHEAD
 from streamrec.storage import _blocking
 from streamrec.storage._blocking import RandomFile
+from streamrec.storage._replace import remove_file
 from streamrec.storage._urls import Location, beside, split_query
 
 MAGIC = b"\x89SRINDEX"
@@ -164,10 +165,10 @@ def _index_locations(location: Location) -> tuple[str, str]:
 
 
 def remove_index(path: Location) -> None:
-    """Remove the index of a local file whose content is being replaced."""
+    """Remove the index of a file whose content is being replaced."""
     for sidecar in _index_locations(path):
         with contextlib.suppress(OSError):  # One that stays is found to be stale.
-            os.unlink(sidecar)
+            remove_file(sidecar)
 
 
 def load_index(location: Location) -> Index | None:

@@ -114,7 +114,7 @@ def write_index(
 
 
 def _holds_records(location: Location) -> bool:
-    if not os.path.isfile(location):
+    if not _blocking.is_file(location):
         return False
     with _blocking.open_random(location) as file:
         return sniff(file.read_at(0, PROBE_SIZE), final=True) != UNKNOWN

@@ -17,7 +17,7 @@ import threading
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import IO, Any, Self
 
 import numpy as np
@@ -29,7 +29,8 @@ from streamrec.records import _index
 from streamrec.records._codecs import normalize_compression
 from streamrec.records._output import LEVELS, MEMBER_SIZE, FrameOutput
 from streamrec.storage import _blocking
-from streamrec.storage._replace import Draft, is_stream, replace_file
+from streamrec.storage._replace import Draft, ObjectDraft, check_object_url, is_stream, replace_file
+from streamrec.storage._urls import checked_location
 
 Payload = bytes | bytearray | memoryview
 
@@ -37,13 +38,16 @@ _COST_OF_A_RECORD = 64
 
 
 class RecordWriter:
-    """Writes a TFRecord file to a local path, or to a binary file object that it leaves open.
+    """Writes a TFRecord file to a path, to a bucket's URL, or to a binary file object that it leaves open.
 
     `compression` is None, "gzip", "zlib" or "zstd" (which TensorFlow cannot read). `level` is the codec's;
     by default a fast one. `index` says whether closing writes the index `.NAME.srindex`; by default it does
     for gzip and zstd. Records are buffered until `flush` or `close`, and a path keeps what it held until
     then. Leaving the block by an exception discards the output, or marks it as truncated if others can
     already see it. After a failure every call raises, since records may be missing from the file.
+
+    An object in a bucket, which `storage_options` say how to reach, is collected in the temporary folder
+    and appears only at `close`.
     """
 
     _closed = True  # Until `__init__` has accepted its arguments.
@@ -55,6 +59,7 @@ class RecordWriter:
         *,
         level: int | None = None,
         index: bool | None = None,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         level = None if level is None else integer("level", level, -1 << 31)
         index = None if index is None else boolean("index", index)
@@ -66,9 +71,10 @@ class RecordWriter:
         self._path: str | None = None
         self._file: IO[bytes] | None = None
         if isinstance(path, str | os.PathLike):
+            path = checked_location(path, storage_options)
             if _blocking.is_url(path):
-                raise ValueError("RecordWriter writes local files. For a URL, ingest to sinks.TFRecord")
-            self._path = os.path.abspath(path)
+                check_object_url(path)
+            self._path = path if _blocking.is_url(path) else os.path.abspath(path)
         elif not hasattr(path, "write") or isinstance(path, io.TextIOBase):
             raise TypeError(f"expected a path or a binary file, not {type(path).__name__}")
         elif index:
@@ -79,7 +85,7 @@ class RecordWriter:
         self._indexed = bool(self._path) and (self._codec in ("gzip", "zstd") if index is None else index)
         self._needs_index = bool(index)
         self._output: FrameOutput | None = None
-        self._draft: Draft | None = None
+        self._draft: Draft | ObjectDraft | None = None
         # Callers append, and whoever holds the lock writes. So order survives cancellation and concurrency.
         self._queue: deque[Any] = deque()
         self._queued_size = 0
@@ -103,11 +109,11 @@ class RecordWriter:
             self.write(data)
 
     def flush(self) -> None:
-        """Make every record so far readable by others. It ends a member, so use it sparingly."""
+        """Make every record so far readable by others, except in a bucket. It ends a member, at a cost."""
         self._check_open()
         with self._writing() as output:
             output.flush()
-            if self._draft and self._path:
+            if isinstance(self._draft, Draft) and self._path:
                 self._file = output.file = self._draft.publish_unfinished()
                 self._draft = None
                 _index.remove_index(self._path)
@@ -125,7 +131,7 @@ class RecordWriter:
                     _index.remove_index(self._path)
         finally:
             self._close_file()
-        if self._indexed and self._path and os.path.isfile(self._path):
+        if self._indexed and self._path and (_blocking.is_url(self._path) or os.path.isfile(self._path)):
             self._write_index(self._path, output)
 
     async def awrite(self, data: Payload) -> None:
@@ -292,8 +298,10 @@ class RecordWriter:
         return FrameOutput(self._file, self._codec, self._level, indexed=self._indexed)
 
 
-def _draft_for(path: str) -> Draft | None:
+def _draft_for(path: str) -> Draft | ObjectDraft | None:
     """None if the path has to be written in place."""
+    if _blocking.is_url(path):
+        return ObjectDraft(path)
     # An empty file has nothing to lose, and whoever made it may hold it open, as `tempfile` does.
     if is_stream(path) or (os.path.isfile(path) and not os.path.getsize(path)):
         return None

@@ -11,6 +11,7 @@ from typing import Any, Unpack
 from streamrec._errors import SinkError
 from streamrec._options import Options
 from streamrec.commit._commit_log import CommitLog
+from streamrec.commit._commit_log_format import LogState
 from streamrec.commit._commit_log_reader import load, writers
 from streamrec.commit._delta_log import DELTA_FORMAT, import_deltalake
 from streamrec.commit._destination import Spool
@@ -74,7 +75,8 @@ class Delta(ParquetParts):
 
     def _layout(self, log: CommitLog) -> dict[str, Any]:
         """Refuse a change in the number of shards that would write the same records again."""
-        layout, others = super()._layout(log), {}
+        layout = super()._layout(log)
+        others: dict[str, LogState] = {}
         for writer in ("", *writers(self._destination)):
             if _job_of(writer) != _job_of(self._writer) and _job_of(writer)[0] == (self._name or ""):
                 state = load(self._destination.for_writer(writer), with_cursor=False).state

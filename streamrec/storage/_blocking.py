@@ -14,8 +14,8 @@ from streamrec.storage._retry import Policy, retrying_blocking
 from streamrec.storage._urls import Location, checked_location, display, is_url, join, parent, with_suffix
 
 __all__ = [
-    "BlockingInput", "RandomFile", "display", "exists", "is_dir", "is_url", "join", "list_dir", "open_random",
-    "parent", "read_bytes", "with_suffix",
+    "BlockingInput", "RandomFile", "display", "exists", "is_dir", "is_file", "is_url", "join", "list_dir",
+    "open_random", "parent", "read_bytes", "with_suffix",
 ]  # fmt: skip
 
 _T = TypeVar("_T")
@@ -53,6 +53,13 @@ def read_bytes(location: Location, limit: int | None = None) -> bytes:
 def exists(location: Location) -> bool:
     """Whether there is a file or folder. Storage that cannot say is an error."""
     return _ask(location, lambda backend, text: backend.file(text, "")) is not None or is_dir(location)
+
+
+def is_file(location: Location) -> bool:
+    """Whether there is a regular file or an object."""
+    if not is_url(location):
+        return os.path.isfile(location)
+    return _ask(location, lambda backend, text: backend.file(text, "")) is not None
 
 
 def is_dir(location: Location) -> bool:

@@ -11,10 +11,11 @@ import errno
 import io
 import os
 import shutil
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from typing import IO, Protocol, cast
 
-from streamrec.storage._urls import Location, is_url, join, parent
+from streamrec.storage._urls import Location, as_url, display, is_http, is_url, join, parent
 
 _CANNOT_SYNC = {errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL}
 # Some bucket mounts have no rename, and a file that is mounted into a container cannot be renamed over.
@@ -74,16 +75,52 @@ class Draft:
             os.unlink(self._draft)
 
 
+def check_object_url(url: str) -> None:
+    """Refuse a URL that does not name one object in a bucket. Nothing is sent."""
+    from streamrec.storage._cloud import check_url
+
+    if is_http(url):
+        raise ValueError(f"{display(url)} can only be read; write to a path, s3://, gs:// or az://")
+    check_url(url)
+    if url.endswith("/") or url.count("/") < 3:
+        raise ValueError(f"{display(url)} is a folder: give the name of a file")
+
+
+class ObjectDraft:
+    """The next content of an object in a bucket. It waits in a local file without a name."""
+
+    def __init__(self, url: str) -> None:
+        self._url = url
+        self.file: IO[bytes] = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+
+    def publish(self, *, durable: bool) -> None:
+        """Upload it. An object is always durable, and appears whole or not at all."""
+        from streamrec.storage._upload import upload
+
+        upload(self._url, self.file)
+
+    def discard(self) -> None:
+        self.file.close()
+
+
+def remove_file(location: Location) -> None:
+    """Remove a file or object if it is there."""
+    if is_url(location):
+        from streamrec.storage import _blocking, _upload
+
+        if _blocking.is_file(location):  # A versioned bucket would keep a marker even for an absent one.
+            _upload.delete(as_url(str(location)))
+    else:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(location)
+
+
 def replace_file(location: Location, parts: Iterable[bytes], *, durable: bool = True) -> None:
     """Write a file or object so that readers find the old content or all of the new."""
     if is_url(location):
-        import obstore
+        from streamrec.storage._upload import upload
 
-        from streamrec.storage._cloud import store_for, translated_errors
-
-        store, key = store_for(str(location))
-        with translated_errors(str(location)):
-            obstore.put(store, key, b"".join(parts))
+        upload(as_url(str(location)), io.BytesIO(b"".join(parts)))
     elif is_stream(location):
         with _reported_as(location), open(location, "wb") as file:
             file.writelines(parts)
@@ -108,13 +145,14 @@ def replace_files(targets: Mapping[str, str], bucket: Bucket | None = None) -> N
     """Give finished drafts their names, in order. `targets` maps each draft to its name.
 
     Several files cannot be renamed in one step. So the last name is removed first and given last, and a
-    set that is part old and part new always lacks it. The names are local paths, or keys in `bucket`.
+    set that is part old and part new always lacks it. Drafts and names are keys in `bucket`. Without
+    one, the drafts are local files, and the names paths or URLs.
     """
     if bucket is None:
         for draft, target in targets.items():
             with _reported_as(target), open(draft, "rb") as file:
                 sync(file.fileno())
-    move, delete = (bucket.move, bucket.delete) if bucket else (_move, os.unlink)
+    move, delete = (bucket.move, bucket.delete) if bucket else (_move, remove_file)
     if len(targets) > 1:
         with contextlib.suppress(FileNotFoundError):
             delete(list(targets.values())[-1])
@@ -132,9 +170,15 @@ def sync(descriptor: int) -> None:
 
 
 def _move(draft: str, target: str) -> None:
+    if is_url(target):
+        from streamrec.storage._upload import upload
+
+        with open(draft, "rb") as file:
+            return upload(target, file)
     with _reported_as(target):
         if not _renamed(draft, target):
             _copied(draft, target).close()  # A bucket mount shows a file only once it is closed.
+    return None
 
 
 def _renamed(draft: str, target: str) -> bool:
@@ -150,7 +194,13 @@ def _renamed(draft: str, target: str) -> bool:
 def _copied(draft: str, target: str) -> io.BufferedWriter:
     """Move by copying, and leave the copy open. A copy that fails is removed."""
     with open(draft, "rb") as source:
-        copy = open(target, "wb")  # noqa: SIM115
+        try:
+            copy = open(target, "wb")  # noqa: SIM115
+        except PermissionError as error:
+            if not os.path.exists(target):
+                raise
+            reason = "it can be neither renamed over nor overwritten (mountpoint-s3 needs --allow-overwrite)"
+            raise PermissionError(error.errno, reason) from None
         try:
             shutil.copyfileobj(source, copy)
             copy.flush()
