@@ -96,6 +96,22 @@ def send(
     )
 
 
+def read_into(response: BaseHTTPResponse, view: memoryview) -> int:
+    """Fill `view` from the body, as far as that goes, and give the number of bytes.
+
+    This reads from the standard library's response under urllib3's, whose own `readinto` makes a copy first.
+    """
+    count = 0
+    try:
+        while count < len(view) and (step := response._fp.readinto(view[count:])):  # type: ignore[attr-defined]
+            count += step
+    except OSError as error:
+        raise http.client.HTTPException from error
+    if response.length_remaining is not None:
+        response.length_remaining -= count
+    return count
+
+
 def finish(response: BaseHTTPResponse) -> None:
     """Give the connection back to its pool, or hang up if much of the body is still to come."""
     if response.length_remaining is not None and response.length_remaining <= 4096:

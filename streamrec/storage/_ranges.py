@@ -14,9 +14,10 @@ from streamrec.storage._buffered import Buffer, ReadAhead, Window
 from streamrec.storage._random import RandomFile
 from streamrec.storage._retry import Calls, Policy, retrying
 
-MAX_RANGE = 8 << 20
-MAX_REQUESTS = 8
+MAX_RANGE = 4 << 20  # Larger ranges arrive in bursts, and leave the connections idle in between.
+MAX_REQUESTS = 16
 _FULL_SPEED = 4
+_MAX_RANDOM_READ = 32 << 20
 
 
 class Ranges(ABC):
@@ -46,7 +47,7 @@ class RangesFile(RandomFile):
         self.size = size
 
     def _read_some(self, offset: int, view: memoryview) -> int:
-        data = self._ranges.read(offset, min(len(view), 4 * MAX_RANGE))
+        data = self._ranges.read(offset, min(len(view), _MAX_RANDOM_READ))
         view[: len(data)] = data
         return len(data)
 
@@ -110,7 +111,9 @@ class RangesInput(ReadAhead):
                     _abandon(requests)
                     straight = 0
                     continue
-                self._ask(requests, wanted, size, min(4 * straight, MAX_REQUESTS))
+                # A file that waits for its turn has little room, which is not worth a second connection.
+                at_once = min(4 * straight, MAX_REQUESTS, self._read_ahead // self._first)
+                self._ask(requests, wanted, size, at_once)
                 offset = requests[0].offset
                 count = self._accept(offset, await requests[0].reply)
                 brisk = time.monotonic() - requests.popleft().started < self._policy.brisk_seconds

@@ -14,7 +14,7 @@ from streamrec import _kernel
 from streamrec.storage._buffered import Buffer
 from streamrec.storage._entry import Entry
 from streamrec.storage._files import COARSEST_MTIME_SECONDS, WITNESS_BYTES
-from streamrec.storage._http import Address, finish, translated_errors
+from streamrec.storage._http import Address, finish, read_into, translated_errors
 from streamrec.storage._ranges import Ranges
 from streamrec.storage._remote import Remote
 from streamrec.storage._retry import FileChanged
@@ -125,7 +125,7 @@ class _WebRanges(Ranges):
                 raise OSError(errno.EIO, "the server sent another range than the one asked for", self.path)
             self.size = _size(response)
             wanted = min(size, int(span["last"]) + 1 - offset)  # A server may send less than was asked for.
-            if len(data := _take(response, wanted)) != wanted:
+            if read_into(response, data := _kernel.allocate(wanted).data) != wanted:
                 raise OSError(errno.EIO, "the reply is not as long as its range", self.path)
             return data
         finally:

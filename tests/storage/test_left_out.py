@@ -230,3 +230,35 @@ async def test_ingest_and_following_wait_for_late_shards(tmp_path):
         write_files(source, shards(1), RECORD)
         assert (await anext(records)).path.endswith(shards(1)[0])
     assert (await sr.ingest(source, sink, sr.Payloads(), state=tmp_path / "state")).records == 1
+
+
+def test_a_tilde_is_the_home_folder_in_every_path(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(home := tmp_path / "home"))
+    (home / "data").mkdir(parents=True)
+    (work := tmp_path / "work").mkdir()
+    monkeypatch.chdir(work)
+    with sr.RecordWriter("~/data/a") as writer:
+        writer.write_many(sr.encode_examples({"id": [1, 2]}))
+    assert [sr.count_records(source) for source in ("~/data", "~/data/*", ["~/data/a"])] == [2, 2, 2]
+    assert sr.write_index("~/data/a", "~/index") == sr.write_index("~/data/a") == 2
+    with sr.RecordFile("~/data/a", index="~/index") as file:
+        assert len(file) == 2
+    (home / "schema.json").write_text(run("schema", "--json", "~/data").stdout)
+    sink = sr.sinks.Safetensors("~/out", spool_dir="~")
+    sr.ingest_blocking("~/data", sink, sr.load_schema("~/schema.json"))
+    sr.ingest_blocking("~/data", lambda batch: None, state="~/state", start_from="~/out")
+    assert sr.sinks.stored_cursor("~/out").records == sr.sinks.stored_cursor("~/state").records == 2
+    (home / "graph.pbtxt").write_text('node { name: "a" op: "NoOp" }')
+    assert sr.graph.load("~/graph.pbtxt").node[0].name == "a"
+    for command in (
+        ["convert", "~/data", "--to=~/copy"],
+        ["cat", "~/data", "--resume=~/cursor"],
+        ["index", "~/copy", "--to=~/copy.index"],
+        ["graph", "encode", "~/graph.pbtxt", "~/graph.pb"],
+    ):
+        run(*command)
+    assert {"copy", "cursor", "copy.index", "graph.pb"} <= set(os.listdir(home))
+    assert os.listdir(work) == []
+
+    write_files(work, ["~/data/b"], RECORD)  # A folder that really has that name.
+    assert names_of("~/data") == ["b"]

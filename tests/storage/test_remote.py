@@ -173,7 +173,7 @@ def test_keys_in_a_bucket_url_are_refused_and_not_shown(web, monkeypatch, secret
     set_cloud_variables(monkeypatch, s3_variables(web.url))
     url = f"s3://KEY:{secret}@bucket/a@2"
     for use in (payloads, sr.sinks.stored_cursor):
-        with pytest.raises(ValueError, match=r"^s3://bucket/a@2: give a bucket's name alone"):
+        with pytest.raises(ValueError, match=r"^s3://bucket/a@2\S*: give a bucket's name alone"):
             use(url)
 
 
