@@ -55,7 +55,7 @@ AsFormat = Annotated[
 
 
 @app.command()
-@reaches_urls("source")
+@reaches_urls("source", "out")
 def encode(source: In = "-", out: Out = "-", tags: Tags = None, max_file_size: MaxFileSize = _GIB) -> None:
     """Write the graph in binary."""
     with _graph(source, out, tags, max_file_size) as graph:
@@ -63,7 +63,7 @@ def encode(source: In = "-", out: Out = "-", tags: Tags = None, max_file_size: M
 
 
 @app.command()
-@reaches_urls("source")
+@reaches_urls("source", "out")
 def decode(
     source: In = "-",
     out: Out = "-",
@@ -77,7 +77,7 @@ def decode(
 
 
 @app.command()
-@reaches_urls("source")
+@reaches_urls("source", "out")
 def pack(
     source: In = "-",
     out: Out = "-",
@@ -99,7 +99,7 @@ def pack(
 
 
 @app.command()
-@reaches_urls("source")
+@reaches_urls("source", "out")
 def unpack(
     source: In = "-",
     out: Out = "-",
@@ -116,7 +116,7 @@ def unpack(
 
 
 @app.command()
-@reaches_urls("source")
+@reaches_urls("source", "out")
 def convert(
     source: In = "-",
     out: Out = "-",
@@ -136,7 +136,7 @@ def convert(
 
 
 @app.command()
-@reaches_urls("source")
+@reaches_urls("source", "out")
 def consts(
     source: In = "-",
     out: Out = "-",

@@ -29,6 +29,7 @@ from streamrec.sinks._drafts import Drafts, PartEncoder
 from streamrec.sinks._forms import Form
 from streamrec.sinks._partitions import Partition, Partitioning
 from streamrec.sinks._schema import ColumnSet, check_schema, declared_columns, join_rows, stored_forms
+from streamrec.storage._urls import checked_location
 
 PART_SIZE = 256 << 20
 CHUNK_SIZE = 16 << 20  # Rows are encoded this many bytes at a time: one row group, in Parquet.
@@ -72,7 +73,7 @@ class PartSink(LoggedSink):
         self._part_size = integer("part_size", part_size, 1)
         self._lock = lock
         self._lease_timeout = seconds("lease_timeout", lease_timeout)
-        self._spool_dir = None if spool_dir is None else os.fsdecode(spool_dir)
+        self._spool_dir = None if spool_dir is None else checked_location(spool_dir)
         self._partitioning = Partitioning(None, self.destination, takes_empty=True)
         self._max_open_partitions = MAX_OPEN_PARTITIONS
         self._may_create = True

@@ -17,12 +17,11 @@ from streamrec.storage._buffered import Buffer, Input
 from streamrec.storage._cache import Copy
 from streamrec.storage._cached import CachedInput, CachedRanges
 from streamrec.storage._entry import Entry, local_entry
-from streamrec.storage._files import COARSEST_MTIME_SECONDS, Descriptor, Witness
+from streamrec.storage._files import COARSEST_MTIME_SECONDS, Descriptor, FileSystems, Witness
 from streamrec.storage._local import LocalInput
 from streamrec.storage._random import RandomFile
 from streamrec.storage._ranges import Ranges, RangesFile
 from streamrec.storage._retry import Calls, Policy, retrying
-from streamrec.storage._settings import Cache
 from streamrec.storage._streams import Pipe
 from streamrec.storage._urls import cache_of
 
@@ -87,19 +86,13 @@ def _cached(path: str, *, fresh: bool = False) -> tuple[CachedRanges, int] | Non
         return None
     status = os.stat(path)
     is_still = time.time() - max(status.st_mtime, status.st_ctime) > COARSEST_MTIME_SECONDS
-    if not (stat.S_ISREG(status.st_mode) and status.st_size and is_still and _is_elsewhere(status, cache)):
+    if not (stat.S_ISREG(status.st_mode) and status.st_size and is_still):
+        return None
+    if FileSystems().is_local(local_entry(path, "", status)):
         return None
     version = _mounted_version(status)
     copy = Copy(cache, f"{os.path.abspath(path)}\0{version}", status.st_size)
     return CachedRanges(_MountedRanges(path), version, copy, fresh=fresh), status.st_size
-
-
-def _is_elsewhere(status: os.stat_result, cache: Cache) -> bool:
-    """Whether a file is on another file system than the cache is, or will be once its folder is made."""
-    folder = cache.folder
-    while not os.path.exists(folder):
-        folder = os.path.dirname(folder)
-    return os.stat(folder).st_dev != status.st_dev
 
 
 def _mounted_version(status: os.stat_result) -> str:

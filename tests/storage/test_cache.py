@@ -193,9 +193,7 @@ def test_web_files_are_cached_by_their_whole_url_and_only_with_a_version(web, tm
     assert not (tmp_path / "unused").exists()
 
 
-def test_files_on_a_mount_are_cached_and_those_on_the_caches_own_disk_are_not(
-    s3_mount, tmp_path, monkeypatch
-):
+def test_files_on_a_mount_are_cached_and_those_on_a_local_disk_are_not(s3_mount, tmp_path, monkeypatch):
     (path := s3_mount.path / "a").write_bytes(DATA)
     (tmp_path / "local").write_bytes(DATA)
     monkeypatch.setattr(_disk, "COARSEST_MTIME_SECONDS", 1000)
