@@ -24,6 +24,7 @@ UNFINISHED = "an unfinished file's name"
 HIDDEN = "a hidden name"
 SIDECAR = "a sidecar's name"
 BOOKKEEPING = "another tool's bookkeeping"
+ALIAS = "a link to something that is read by its own path"
 NOT_A_LOG = "beside event files, and does not start with a record"
 
 _TEMPORARY: tuple[Pattern, ...] = (

@@ -8,7 +8,7 @@ import stat
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from streamrec.discovery._left_out import LeftOut
+from streamrec.discovery._left_out import ALIAS, LeftOut
 from streamrec.discovery._overlap import overlapped
 from streamrec.discovery._select import Selector, State
 from streamrec.storage._entry import Entry, local_entry
@@ -28,29 +28,44 @@ class Folder(NamedTuple):
         return cls(os.path.join(path, ""), "", selector, selector.start, (os.path.realpath(path),))
 
     def child(self, item: os.DirEntry[str]) -> Folder | None:
-        """The subfolder `item`, unless it is left out, or is a link back into the walk."""
+        """The subfolder `item`, unless it is left out, or is a link to what the walk reaches anyway."""
         state = self.selector.enter(self.state, self.under_root, item.name)
         if not state:
             return None
         real = os.path.join(self.real_paths[-1], item.name)
         if item.is_symlink():
             real = os.path.realpath(real)
-        if real in self.real_paths:
+        if real in self.real_paths or self._is_alias(item):
             return None
         name = item.name + "/"
         return Folder(
             self.path + name, self.under_root + name, self.selector, state, (*self.real_paths, real)
         )
 
-    def takes(self, name: str) -> bool:
-        return self.selector.takes(self.state, self.under_root, name)
+    def takes(self, item: os.DirEntry[str]) -> bool:
+        return self.selector.takes(self.state, self.under_root, item.name) and not self._is_alias(item)
+
+    def _is_alias(self, item: os.DirEntry[str]) -> bool:
+        """Whether `item` is a link, as `latest` often is, to something that is also taken by its own path."""
+        if not (item.is_symlink() and self.selector.has_defaults):
+            return False
+        real, root = os.path.realpath(item.path), os.path.join(self.real_paths[0], "")
+        if not (real.startswith(root) and os.path.exists(real)):
+            return False
+        own = real.removeprefix(root)
+        if not is_folder(item):
+            return self.selector.takes(self.state, self.under_root, item.name) and self.selector.takes_path(
+                own
+            )
+        state = self.selector.enter(self.state, self.under_root, item.name)
+        return bool(state) and state <= self.selector.state_at(own + "/")
 
     def left_out(self, item: os.DirEntry[str]) -> LeftOut | None:
         """For an item that is not taken or entered: the account of it, if that is due to the defaults."""
         why, slash = (
             (self.selector.why_not_entered, "/") if is_folder(item) else (self.selector.why_not_taken, "")
         )
-        reason = why(self.state, self.under_root, item.name)
+        reason = ALIAS if self._is_alias(item) else why(self.state, self.under_root, item.name)
         return LeftOut(self.path + item.name + slash, reason) if reason else None
 
     def items(self) -> Iterator[os.DirEntry[str]]:
@@ -91,7 +106,7 @@ def walk(root: Folder, prefix: str, *, missing_ok: bool) -> Iterator[Entry | Lef
         files = []
         for item in folder.items():
             is_file = not is_folder(item)
-            if is_file and folder.takes(item.name):
+            if is_file and folder.takes(item):
                 files.append(item.name)
             elif not is_file and (child := folder.child(item)):
                 folders.append(child)

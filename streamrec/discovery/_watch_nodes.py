@@ -98,7 +98,7 @@ class FolderNode(Node):
                     children[child] = known.get(child) or FolderNode(child, self._prefix)
                 else:
                     left_out.append(folder.left_out(item))
-            elif folder.takes(item.name):
+            elif folder.takes(item):
                 new.append(name)
             else:
                 left_out.append(folder.left_out(item))

@@ -164,6 +164,21 @@ async def test_records_beside_event_files_are_read_under_any_name(tmp_path):
     assert (await poll(), stats.files_left_out) == (([], []), 2)
 
 
+@pytest.mark.anyio
+async def test_a_link_to_what_is_read_anyway_does_not_repeat_it(tmp_path):
+    write_files(tmp_path, ["dt=1/a", ".store/b"], RECORD)
+    for link, target in (("latest", "dt=1"), ("newest", "dt=1/a"), ("kept", ".store/b")):
+        (tmp_path / link).symlink_to(target)
+    assert names_of(tmp_path, stats=(stats := sr.Stats())) == names_of(tmp_path / "*") == ["dt=1/a", "kept"]
+    assert sorted(stats.left_out) == [f"{tmp_path}/{name}" for name in (".store/", "latest/", "newest")]
+    changes = await Watcher(Source(tmp_path), Policy(), 0.001).poll()
+    assert [entry.name for entry in changes.changed] == ["dt=1/a", "kept"]
+    assert (
+        names_of(tmp_path / "*est") == names_of(tmp_path, exclude=["dt=*", "kept"]) == ["latest/a", "newest"]
+    )
+    assert len(names_of(tmp_path, exclude=[])) == 5
+
+
 def shards(*numbers, name="train.tfrecord-{:05}-of-00004"):
     return [name.format(number) for number in numbers]
 
