@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from streamrec.commit._destination import CHUNK_SIZE, Destination, Spool
 from streamrec.commit._mount_memory import check_mounted, remember_mount
+from streamrec.storage._files import file_system_type
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
@@ -29,7 +30,7 @@ class Folder(Destination):
 
     def local_folder(self) -> str | None:
         folder = self.path_of(self.log_folder)
-        return None if _file_system(folder) in _SHARED_FILE_SYSTEMS else folder
+        return None if file_system_type(os.stat(folder).st_dev) in _SHARED_FILE_SYSTEMS else folder
 
     def prepare(self, *, create: bool) -> None:
         if create:
@@ -148,14 +149,3 @@ def sync_path(path: str) -> None:
             _sync(descriptor, _FORBIDDEN)
         finally:
             os.close(descriptor)
-
-
-def _file_system(path: str) -> str | None:
-    """The type of the file system that holds `path`, without a FUSE subtype. Only Linux tells."""
-    device = os.stat(path).st_dev
-    with contextlib.suppress(FileNotFoundError):
-        for line in Path("/proc/self/mountinfo").read_text(errors="replace").split("\n"):
-            fields = line.split(" ")
-            if fields[2:3] == [f"{os.major(device)}:{os.minor(device)}"]:
-                return fields[fields.index("-", 6) + 1].partition(".")[0]
-    return None

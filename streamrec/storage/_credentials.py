@@ -212,7 +212,8 @@ def _find_google_identity(settings: Settings, options: StorageOptions) -> None:
         path = options.get("service_account")
         key = Path(path).read_bytes() if path else options.get("service_account_key")
         if key is not None:
-            credentials = Credentials.from_service_account_info(json.loads(key), scopes=_GOOGLE_SCOPES)
+            from_info: Any = Credentials.from_service_account_info  # google-auth gives it no types.
+            credentials = from_info(json.loads(key), scopes=_GOOGLE_SCOPES)
         else:
             try:
                 credentials, _ = google.auth.default(_GOOGLE_SCOPES)

@@ -58,6 +58,10 @@ class Memory(Destination):
         self.create(new_name, self.files[name])
 
 
+def _latest_cursor(state):
+    return state.cursor if state.proposed is None else state.proposed
+
+
 def check(data):
     """Each file is a byte of flags, a byte for its number, and a body, usually given a right checksum."""
     files = {}
@@ -69,7 +73,8 @@ def check(data):
     try:
         state = load(destination).state
         if state.entries:
-            assert decode(encode(state, LogState()), LogState(), state.entries).cursor == state.cursor
+            again = decode(encode(state, LogState()), LogState(), state.entries)
+            assert _latest_cursor(again) == _latest_cursor(state)
         if state.format == DELTA_FORMAT:  # Its recovery needs a real table.
             return
         log = CommitLog(destination, state.format, _LOCK)

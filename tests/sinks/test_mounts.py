@@ -18,7 +18,7 @@ pytestmark = pytest.mark.anyio
 
 @pytest.fixture
 def faults(monkeypatch):
-    monkeypatch.setattr(_destination_folder, "_file_system", lambda path: "fuse")
+    monkeypatch.setattr(_destination_folder, "file_system_type", lambda device: "fuse")
     return Faults(monkeypatch)
 
 
