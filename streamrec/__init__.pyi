@@ -24,6 +24,8 @@ from .decode._columns import Strings as Strings
 from .decode._decoder import Payloads as Payloads
 from .decode._encode import encode_examples as encode_examples
 from .decode._events import Events as Events
+from .decode._nested import Nested as Nested
+from .decode._nested import Sparse as Sparse
 from .decode._schema import load_schema as load_schema
 from .decode._sequence import SequenceExample as SequenceExample
 from .decode._specs import Fixed as Fixed

@@ -14,9 +14,10 @@ from streamrec._errors import LimitError
 from streamrec._kernel._types import Absence, Fault, Kind, Parsed, Surveyed
 from streamrec.decode._columns import Bytes, Column
 from streamrec.decode._decoder import Decoder, Fitted, Misfit
-from streamrec.decode._example_columns import STORED_DTYPES, FeatureReader
+from streamrec.decode._example_columns import STORED_DTYPES, ColumnReader, FeatureReader
+from streamrec.decode._example_parser import ExampleParser
 from streamrec.decode._kinds import Kinds
-from streamrec.decode._specs import Serialized, Spec, VarLen
+from streamrec.decode._specs import Spec, VarLen
 
 MAX_SPARSE_CELLS = 1 << 24
 """With no spec, rows times features of one batch, unless its records have as many bytes."""
@@ -33,31 +34,37 @@ class _Plan(Decoder):
     """Decodes features that are all known."""
 
     def __init__(self, features: Specs, lists: Specs, sequences: bool) -> None:
-        self._readers = [FeatureReader(name, spec, False) for name, spec in features.items()]
-        self._readers += [FeatureReader(name, spec, True) for name, spec in lists.items()]
-        self._names = [reader.name for reader in self._readers]
-        self._by_name: dict[tuple[bytes | None, bool], FeatureReader] = {
-            (reader.wanted.name, reader.wanted.stepped): reader for reader in self._readers
-        }
-        self._unfinished = [(i, reader) for i, reader in enumerate(self._readers) if not reader.is_plain]
-        self._parser = _kernel.Parser([reader.wanted for reader in self._readers], sequences=sequences)
-        # Tensors, and the steps that stand in for absent ones, share a limit with the rest of their batch.
+        self._readers: list[ColumnReader] = []
+        self._features: list[FeatureReader] = []
+        for specs, stepped in (features, False), (lists, True):
+            for name, spec in specs.items():
+                self._readers.append(ColumnReader(name, spec, stepped, len(self._features)))
+                self._features += self._readers[-1].features
+        self._slots = [(name, reader.first) for reader in self._readers for name in reader.column_names]
+        self._unfinished = [reader for reader in self._readers if not reader.features[0].is_plain]
+        self._parser = ExampleParser(self._features, sequences=sequences)
+        # The steps that stand in for absent ones share a limit with the rest of their batch.
         self._is_rowwise = not any(
-            isinstance(reader.spec, Serialized)
-            or (reader.wanted.stepped and reader.wanted.absence > Absence.EMPTY)
-            for reader in self._readers
+            feature.spec._shares_limit or (feature.wanted.stepped and feature.wanted.absence > Absence.EMPTY)
+            for feature in self._features
         )
 
     def _decode(self, payloads: Bytes) -> dict[str, Column]:
-        parsed = self._parser.parse(payloads._buffers, payloads._spans)
-        columns = self._columns(parsed)  # A row before the fault may have a bad value, and comes first.
+        parsed = self._parser.parse(payloads)
+        try:
+            columns = self._columns(parsed)  # A row before the fault may have a bad value, and comes first.
+        except Misfit as misfit:
+            del parsed
+            if misfit.row:
+                self._decode(payloads[: misfit.row])  # An earlier row may fail a check that comes later.
+            raise
         if parsed.faults:
             raise self.explain(parsed.faults[0], payloads)
         return columns
 
     def _decode_fitting(self, payloads: Bytes, keep_going: bool) -> Fitted:
         if self._is_rowwise:
-            parsed = self._parser.parse(payloads._buffers, payloads._spans, keep_going)
+            parsed = self._parser.parse(payloads, keep_going)
             try:
                 return Fitted(self._columns(parsed), [self.explain(f, payloads) for f in parsed.faults])
             except Misfit:  # A value that the kernel does not judge, such as one too large for its dtype.
@@ -65,13 +72,14 @@ class _Plan(Decoder):
         return super()._decode_fitting(payloads, keep_going)
 
     def _doubts(self, payloads: Bytes) -> list[str]:
-        optional = [reader for reader in self._readers if reader.wanted.absence != Absence.REFUSE]
+        optional = [reader for reader in self._features if reader.wanted.absence != Absence.REFUSE]
         if not optional:
             return []
         found = _kernel.survey(payloads._buffers, payloads._spans, context=True, lists=True)
         stored = {name.decode() for name, _ in (*found.features, *found.lists)}
         absent = [reader.name for reader in optional if reader.name not in stored]
-        spare = {name.lower(): name for name in sorted(stored.difference(self._names))[:_NAMES_COMPARED]}
+        unread = stored.difference(reader.name for reader in self._features)
+        spare = {name.lower(): name for name in sorted(unread)[:_NAMES_COMPARED]}
         return [
             f"none of the first {len(payloads)} records has the feature {name!r}."
             f" The nearest name that they have is {spare[nearest]!r}"
@@ -80,11 +88,11 @@ class _Plan(Decoder):
         ]
 
     def _columns(self, parsed: Parsed) -> dict[str, Column]:
-        columns = dict(zip(self._names, parsed.values, strict=True))
+        columns = {name: parsed.values[number] for name, number in self._slots}
         misfits = []
-        for number, reader in self._unfinished:
+        for reader in self._unfinished:
             try:
-                columns[reader.name] = reader.column(parsed, number)
+                reader.read(parsed, columns)
             except Misfit as misfit:
                 misfits.append(misfit.with_traceback(None))
         if misfits:
@@ -94,11 +102,11 @@ class _Plan(Decoder):
     def explain(self, fault: Fault, payloads: Bytes) -> Misfit:
         from streamrec.decode._example_faults import explain  # It needs protobuf, which good data does not.
 
-        return explain(fault, payloads[fault.row], self._by_name.get((fault.name, fault.stepped)))
+        return explain(fault, payloads[fault.row], self._parser.reader_of(fault, payloads))
 
     def _misfits(self, payloads: Bytes) -> list[Misfit]:
         found = []
-        step = max(1, min(_SCREENED_ROWS, MAX_SPARSE_CELLS // (8 * len(self._readers) + 1)))
+        step = max(1, min(_SCREENED_ROWS, MAX_SPARSE_CELLS // (8 * len(self._features) + 1)))
         for start in range(0, len(payloads), step):
             part = payloads if step >= len(payloads) else payloads[start : start + step]
             try:

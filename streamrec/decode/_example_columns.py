@@ -1,4 +1,7 @@
-"""What the kernel is asked for each spec, and how its lists of int64, float and bytes become the column."""
+"""From the kernel's lists of int64, float and bytes to the column of a spec.
+
+A `FeatureReader` reads one stored feature. A `ColumnReader` gives a spec the features that it asks for.
+"""
 
 from __future__ import annotations
 
@@ -9,12 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamrec import _kernel
-from streamrec._errors import LimitError
+from streamrec._errors import DecodeError, LimitError
 from streamrec._kernel._types import Absence, Kind, Parsed, Wanted
 from streamrec.decode._casts import out_of_range
+from streamrec.decode._cells import BadCell, cell_of
 from streamrec.decode._columns import Bytes, Column, Masked, Ragged, Strings
 from streamrec.decode._decoder import Misfit
-from streamrec.decode._specs import Fixed, Nullable, Raw, Serialized, Spec
+from streamrec.decode._specs import Fixed, Nullable, Spec
 
 STORED_DTYPES = {Kind.BYTES: "bytes", Kind.FLOAT: "float32", Kind.INT64: "int64"}
 
@@ -26,123 +30,118 @@ def label(name: str, stepped: bool, step: int = -1) -> str:
     return f"feature list {name!r}" + (f", step {step}" if step >= 0 else "")
 
 
-class _BadValue(Exception):
-    def __init__(self, position: int, reason: str, limit: int | None = None) -> None:
-        self.position = position  # Among the column's values, flattened.
-        self.reason = reason
-        self.limit = limit
-
-
 class FeatureReader:
-    """Makes one column."""
+    """Reads one feature as the plain spec `stored`, on behalf of the user's `spec`."""
 
-    def __init__(self, name: str, spec: Spec, stepped: bool) -> None:
+    def __init__(self, name: str, stored: Spec, stepped: bool, spec: Spec, *, packed: bool) -> None:
         self.name = name
         self.spec = spec
-        self._dtype = spec._numpy_dtype
-        kind = Kind[spec._kind.upper()]
-        self._holds_strings = kind == Kind.BYTES
-        holds_array = isinstance(spec, Raw | Serialized)
-        self.checks_values = holds_array or spec.dtype != STORED_DTYPES[kind]
+        self._dtype_name, self._dtype = stored.dtype, stored._numpy_dtype
+        kind = Kind[stored._kind.upper()]
+        self._checks_values = stored.dtype != STORED_DTYPES[kind]
         self._late_default: NDArray[Any] | None = None
-        shape = spec.shape if isinstance(spec, Fixed | Nullable) else () if holds_array else None
+        shape = stored.shape if isinstance(stored, Fixed | Nullable) else None
         absence = Absence.EMPTY if shape is None else Absence.REFUSE
         default = b""
-        if isinstance(spec, Nullable):
+        if isinstance(stored, Nullable):
             absence = Absence.NULL_IF_EMPTY
-        elif isinstance(spec, Fixed) and (values := spec._default_values()) is not None:
-            if spec.dtype in ("float64", "uint64"):  # The stored type may not hold the default exactly.
-                absence, self._late_default = Absence.NULL, values.reshape(spec.shape)
+        elif isinstance(stored, Fixed) and (values := stored._default_values()) is not None:
+            if stored.dtype in ("float64", "uint64"):  # The stored type may not hold the default exactly.
+                absence, self._late_default = Absence.NULL, values.reshape(stored.shape)
             else:
                 from streamrec._kernel._plain import serialize_feature
 
-                stored = values if kind == Kind.BYTES else values.astype(STORED_DTYPES[kind])
-                absence, default = Absence.DEFAULT, serialize_feature(kind, stored.tolist())
-        self.wanted = Wanted(name.encode(), kind, shape, absence, default, stepped, isinstance(spec, Raw))
-        self.is_plain = isinstance(spec, Fixed) and kind != Kind.BYTES and not (self.checks_values or stepped)
+                listed = values if kind == Kind.BYTES else values.astype(STORED_DTYPES[kind])
+                absence, default = Absence.DEFAULT, serialize_feature(kind, listed.tolist())
+        self.wanted = Wanted(name.encode(), kind, shape, absence, default, stepped, packed)
+        self.is_plain = (
+            isinstance(spec, Fixed) and kind != Kind.BYTES and not (self._checks_values or stepped)
+        )
         """Whether the kernel's array is the column as it is."""
 
-    def column(self, parsed: Parsed, number: int) -> Column:
-        """Raises Misfit for the first value that the spec does not allow."""
-        values, valid = parsed.values[number], parsed.valid[number]
-        cell_splits, step_splits = parsed.cell_splits[number], parsed.step_splits[number]
-        try:
-            if self._holds_strings:
-                values = self._from_strings(values[0], values[1], parsed.cells[number])
-            elif self.checks_values:
-                values = self._cast(values)
-        except _BadValue as bad:
-            raise self._misfit(bad, cell_splits, step_splits) from None
+    def cells(self, parsed: Parsed, number: int) -> Column:
+        """A column with a row for each cell. Raises BadCell for the first value that its dtype lacks."""
+        values, valid, splits = parsed.values[number], parsed.valid[number], parsed.cell_splits[number]
+        if self.wanted.kind == Kind.BYTES:
+            values = self._strings(values[0], values[1], parsed.cells[number], splits)
+        elif self._checks_values:
+            values = self._cast(values, splits)
         if self._late_default is not None:
             values[~valid] = self._late_default
         elif valid is not None:
-            values = Masked(values, valid)
-        elif cell_splits is not None:
-            values = Ragged(values, cell_splits)
-        column: Column = values if step_splits is None else Ragged(values, step_splits)
+            return Masked(values, valid)
+        column: Column = values if splits is None else Ragged(values, splits)
         return column
 
-    def _misfit(self, bad: _BadValue, cell_splits: Any, step_splits: Any) -> Misfit:
-        if self.wanted.shape is None:
-            cell = int(np.searchsorted(cell_splits, bad.position, "right")) - 1
-        else:
-            cell = bad.position // math.prod(self.wanted.shape)
-        row, step = cell, -1
-        if step_splits is not None:
-            row = int(np.searchsorted(step_splits, cell, "right")) - 1
-            step = cell - int(step_splits[row])
-        reason = f"{label(self.name, self.wanted.stepped, step)}: {bad.reason}"
-        if bad.limit is None:
-            return Misfit(row, self.name, reason)
-        return Misfit(row, self.name, reason, LimitError, bad.limit)
+    def _bad_value(self, position: int, splits: Any, reason: str) -> BadCell:
+        shape = self.wanted.shape
+        return BadCell(cell_of(splits, position) if shape is None else position // math.prod(shape), reason)
 
-    def _cast(self, stored: NDArray[Any]) -> NDArray[Any]:
+    def _cast(self, stored: NDArray[Any], splits: Any) -> NDArray[Any]:
         if self.wanted.kind == Kind.FLOAT:
             with np.errstate(over="ignore", invalid="ignore"):
                 cast = stored.astype(self._dtype)
             changed = out_of_range(stored, self._dtype)
         else:
             cast = stored.astype(self._dtype)
-            changed = stored < 0 if self.spec.dtype == "uint64" else cast.astype(np.int64) != stored
+            changed = stored < 0 if self._dtype_name == "uint64" else cast.astype(np.int64) != stored
         if changed.any():
             position = int(changed.argmax())
-            raise _BadValue(
-                position, f"expected values that fit {self.spec.dtype}, found {stored.flat[position]}"
-            )
+            reason = f"expected values that fit {self._dtype_name}, found {stored.flat[position]}"
+            raise self._bad_value(position, splits, reason)
         return cast
 
-    def _from_strings(self, buffers: tuple[Any, ...], spans: NDArray[np.int64], cells: int) -> Column:
-        if isinstance(self.spec, Raw):
-            return self._from_raw(buffers[0], spans[:, 2], self.spec.shape)
-        if isinstance(self.spec, Serialized):
-            return self._from_tensors(Bytes._view(buffers, spans), self.spec.shape)
+    def _strings(self, buffers: tuple[Any, ...], spans: NDArray[np.int64], cells: int, splits: Any) -> Bytes:
         shape = (cells, *self.wanted.shape) if self.wanted.shape else None
-        if not self.checks_values:
+        if not self._checks_values:
             return Bytes._view(buffers, spans, shape)
         if (position := _kernel.first_invalid_utf8(buffers, spans)) >= 0:
-            raise _BadValue(position, "expected UTF-8 text, found other bytes; use dtype 'bytes'")
+            raise self._bad_value(
+                position, splits, "expected UTF-8 text, found other bytes; use dtype 'bytes'"
+            )
         return Strings._view(buffers, spans, shape)
 
-    def _from_raw(
-        self, data: NDArray[np.uint8], lengths: NDArray[np.int64], shape: tuple[int, ...]
-    ) -> Column:
-        size = math.prod(shape) * self._dtype.itemsize
-        if (wrong := lengths != size).any():
-            cell = int(wrong.argmax())
-            raise _BadValue(
-                cell, f"expected {size} bytes for {self.spec.dtype} of shape {shape}, found {lengths[cell]}"
-            )
-        if self.spec.dtype == "bool":
-            np.minimum(data, 1, out=data)  # numpy misbehaves on other bytes.
-        return np.ndarray((len(lengths), *shape), self._dtype, data)
 
-    def _from_tensors(self, protos: Bytes, shape: tuple[int, ...] | None) -> Column:
-        from streamrec.decode._tensors import Tensors
+class ColumnReader:
+    """Makes the column of one spec. In what the kernel gives, its features start at number `first`."""
 
+    def __init__(self, name: str, spec: Spec, stepped: bool, first: int) -> None:
+        self.name = name
+        self.spec = spec
+        self.first = first
+        self.column_names = spec._column_names(name)
+        self._stepped = stepped
+        packs = (spec.item or spec)._needs_packed_bytes
+        self.features = [
+            FeatureReader(source, stored, stepped, spec, packed=packs and not number)
+            for number, (source, stored) in enumerate(spec._sources(name))
+        ]
+
+    def read(self, parsed: Parsed, columns: dict[str, Column]) -> None:
+        """Put its columns into `columns`. Raises Misfit for a row that the spec does not allow.
+
+        Where the spec makes several checks, an earlier row may fail a later one.
+        """
+        steps, stored = parsed.step_splits[self.first], []
         try:
-            return Tensors(self.spec.dtype, shape)._decode(protos)["tensor"]
-        except Misfit as misfit:
-            if misfit.option:
-                reason = f"its tensors repeat or list values past the limit of {misfit.limit} bytes"
-                raise _BadValue(misfit.row, reason, misfit.limit) from None
-            raise _BadValue(misfit.row, misfit.reason, misfit.limit) from None
+            for number, feature in enumerate(self.features, self.first):
+                if steps is not None and number > self.first:
+                    self._check_steps(steps, parsed.step_splits[number], feature.name)
+                stored.append(feature.cells(parsed, number))
+            built = self.spec._build(*stored)
+        except BadCell as bad:
+            row = bad.cell if steps is None else cell_of(steps, bad.cell)
+            where = label(self.name, self._stepped, -1 if steps is None else bad.cell - int(steps[row]))
+            error_type = DecodeError if bad.limit is None else LimitError
+            raise Misfit(row, self.name, f"{where}: {bad.reason}", error_type, bad.limit) from None
+        for name, column in zip(self.column_names, built if type(built) is tuple else (built,), strict=True):
+            columns[name] = column if steps is None else Ragged(column, steps)
+
+    def _check_steps(self, steps: NDArray[np.int64], other: NDArray[np.int64], name: str) -> None:
+        if (differs := steps != other).any():
+            row = int(differs.argmax()) - 1
+            reason = (
+                f"{label(self.name, True)}: {self.features[0].name!r} has {steps[row + 1] - steps[row]}"
+                f" steps, but {name!r} has {other[row + 1] - other[row]}"
+            )
+            raise Misfit(row, self.name, reason)

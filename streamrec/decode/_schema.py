@@ -10,19 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from streamrec.decode._decoder import Decoder, Payloads
-from streamrec.decode._specs import Fixed, Nullable, Raw, Serialized, Spec, VarLen
+from streamrec.decode._nested import Nested, Sparse
+from streamrec.decode._specs import REQUIRED, Fixed, Nullable, Raw, Serialized, Spec, VarLen, parameters
 from streamrec.storage._urls import checked_location
 
 SCHEMA_VERSION = 1
 MAX_SCHEMA_SIZE = 64 << 20
 
-_SPECS: dict[str, tuple[type[Spec], tuple[str, ...]]] = {
-    "Fixed": (Fixed, ("dtype", "shape", "default")),
-    "Nullable": (Nullable, ("dtype", "shape")),
-    "VarLen": (VarLen, ("dtype",)),
-    "Raw": (Raw, ("dtype", "shape")),
-    "Serialized": (Serialized, ("dtype", "shape")),
-}
+_SPECS = {kind.__name__: kind for kind in (Fixed, Nullable, VarLen, Raw, Serialized, Nested, Sparse)}
 _DECODERS = {
     "example": ("features",),
     "sequence_example": ("features", "sequence"),
@@ -129,12 +124,15 @@ def _spec_from_json(entry: Any) -> Spec:
     name = entry.get("spec") if isinstance(entry, dict) else None
     if not isinstance(name, str) or name not in _SPECS:
         raise ValueError(f'expected an object whose "spec" is one of {", ".join(_SPECS)}')
-    spec_type, keys = _SPECS[name]
+    spec_type = _SPECS[name]
+    keys = parameters(spec_type)
     _refuse_unknown(entry, ("spec", *keys))
-    for required in ("dtype", "shape") if spec_type is Raw else ("dtype",):
-        if required not in entry:
-            raise ValueError(f'"{required}" is missing')
+    for key, default in keys.items():
+        if default is REQUIRED and key not in entry:
+            raise ValueError(f'"{key}" is missing')
     arguments = {key: entry[key] for key in keys if key in entry}
+    if spec_type in (VarLen, Nested) and isinstance(entry["dtype"], dict):
+        arguments["dtype"] = _spec_from_json(entry["dtype"])
     if "default" in arguments:
         arguments["default"] = _default_from_json(entry["default"], VarLen(entry["dtype"])._kind == "float")
     return spec_type(**arguments)

@@ -25,7 +25,7 @@ class SequenceExample(ExampleDecoder):
     def __init__(self, context: Specs | None = None, sequence: Specs | None = None) -> None:
         context = None if context is None else checked_features(context, "context")
         sequence = None if sequence is None else checked_features(sequence, "sequence")
-        if shared := set(context or ()) & set(sequence or ()):
+        if shared := _column_names(context) & _column_names(sequence):
             raise ValueError(
                 f"{min(shared)!r} is in both context and sequence, but a batch has one column a name"
             )
@@ -36,3 +36,7 @@ class SequenceExample(ExampleDecoder):
 
     def __repr__(self) -> str:
         return f"SequenceExample(context={self._features!r}, sequence={self._lists!r})"
+
+
+def _column_names(specs: Specs | None) -> set[str]:
+    return {column for name, spec in (specs or {}).items() for column in spec._column_names(name)}

@@ -105,7 +105,7 @@ def test_every_decoder_survives_the_file(tmp_path, make):
         ('{"version": 1, "decoder": [], "features": {}}', '"decoder" must be one of'),
         ('{"version": 1, "features": {"a": 1, "a": 2}}', "'a' is given twice"),
         ('{"version": 1, "features": {"a": {"spec": "Fixed"}}}', "'a': \"dtype\" is missing"),
-        ('{"version": 1, "features": {"a": {"spec": "VarLen", "dtype": "int64", "shape": []}}}', "'shape'"),
+        ('{"version": 1, "features": {"a": {"spec": "VarLen", "dtype": "int64", "size": []}}}', "'size'"),
         (
             '{"version": 1, "features": {"a": {"spec": "Fixed", "dtype": "int64", "shape": "x"}}}',
             "'a': shape",
