@@ -24,6 +24,7 @@ _COMMANDS = {
     "head": "_show:head",
     "cat": "_show:cat",
     "schema": "_schema:schema",
+    "profile": "_profile:profile",
     "index": "_index:index",
     "convert": "_convert:convert",
     "ingest": "_ingest:ingest",
