@@ -9,13 +9,14 @@ from typing import TypeVar
 from streamrec._errors import LimitError
 from streamrec.storage._backend import Backend
 from streamrec.storage._backends import backend_for
+from streamrec.storage._entry import Entry
 from streamrec.storage._random import BlockingInput, RandomFile
 from streamrec.storage._retry import Policy, retrying_blocking
 from streamrec.storage._urls import Location, checked_location, display, is_url, join, parent, with_suffix
 
 __all__ = [
-    "BlockingInput", "RandomFile", "display", "exists", "is_dir", "is_file", "is_url", "join", "list_dir",
-    "open_random", "parent", "read_bytes", "with_suffix",
+    "BlockingInput", "RandomFile", "display", "exists", "file_entry", "is_dir", "is_file", "is_url", "join",
+    "list_dir", "open_random", "parent", "read_bytes", "with_suffix",
 ]  # fmt: skip
 
 _T = TypeVar("_T")
@@ -35,7 +36,7 @@ def open_random(location: Location) -> RandomFile:
 def read_bytes(location: Location, limit: int | None = None) -> bytes:
     """A whole file, which may be a pipe. One of more than `limit` bytes is a LimitError."""
     most = 1 << 62 if limit is None else limit
-    entry = None if is_url(location) else _ask(location, lambda backend, text: backend.file(text, ""))
+    entry = None if is_url(location) else file_entry(location)
     if entry and not entry.replayable:
         with open(entry.path, "rb") as pipe:
             buffer = bytearray()
@@ -50,16 +51,21 @@ def read_bytes(location: Location, limit: int | None = None) -> bytes:
     raise LimitError(f"the file is over the limit of {most:,} bytes", limit=most, path=display(location))
 
 
+def file_entry(location: Location, name: str = "") -> Entry | None:
+    """The file at `location`, if there is one, as an entry that is called `name`."""
+    return _ask(location, lambda backend, text: backend.file(text, name))
+
+
 def exists(location: Location) -> bool:
     """Whether there is a file or folder. Storage that cannot say is an error."""
-    return _ask(location, lambda backend, text: backend.file(text, "")) is not None or is_dir(location)
+    return file_entry(location) is not None or is_dir(location)
 
 
 def is_file(location: Location) -> bool:
     """Whether there is a regular file or an object."""
     if not is_url(location):
         return os.path.isfile(location)
-    return _ask(location, lambda backend, text: backend.file(text, "")) is not None
+    return file_entry(location) is not None
 
 
 def is_dir(location: Location) -> bool:

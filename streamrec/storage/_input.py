@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from anyio.abc import TaskGroup
 
-from streamrec.storage._backend import Buffering
+from streamrec.storage._backend import Backend, Buffering
 from streamrec.storage._backends import backend_for
 from streamrec.storage._buffered import BytesInput, Input, Window
 from streamrec.storage._entry import Entry
@@ -29,4 +29,5 @@ async def open_input(
     together, and `read_ahead` is this one's even share of it.
     """
     buffering = Buffering(buffer_size=buffer_size, read_ahead=read_ahead, tasks=tasks, window=window)
-    return await backend_for(entry.location).open_input(entry, policy, buffering, fresh=fresh)
+    backend = entry.handle if isinstance(entry.handle, Backend) else backend_for(entry.location)
+    return await backend.open_input(entry, policy, buffering, fresh=fresh)
