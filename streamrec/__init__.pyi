@@ -26,6 +26,7 @@ from .decode._encode import encode_examples as encode_examples
 from .decode._events import Events as Events
 from .decode._nested import Nested as Nested
 from .decode._nested import Sparse as Sparse
+from .decode._protobuf import Protobuf as Protobuf
 from .decode._schema import load_schema as load_schema
 from .decode._sequence import SequenceExample as SequenceExample
 from .decode._specs import Fixed as Fixed

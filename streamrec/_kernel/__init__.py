@@ -53,6 +53,7 @@ gather = _chosen.gather
 write_frames = _chosen.write_frames
 first_invalid_utf8 = _chosen.first_invalid_utf8
 Parser = _chosen.Parser
+MessageParser = _chosen.MessageParser
 survey = _chosen.survey
 encode_examples = _chosen.encode_examples
 

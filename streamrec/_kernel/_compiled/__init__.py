@@ -5,11 +5,13 @@ from ._encoder import encode_examples
 from ._files import read_cached, read_ranges
 from ._frames import crc32c, find_header, masked_crc32c, scan_frames, write_frames
 from ._memory import allocate, bytes_kept, keep_more
+from ._messages import MessageParser
 from ._parser import Parser
 from ._spans import first_invalid_utf8, gather
 from ._survey import survey
 
 __all__ = [
+    "MessageParser",
     "Parser",
     "allocate",
     "bytes_kept",

@@ -3,6 +3,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from streamrec._kernel._message_types import Node, ParsedMessages
 from streamrec._kernel._types import (
     Buffer,
     FileRange,
@@ -77,6 +78,13 @@ class Parser:
     def __init__(self, wanted: Sequence[Wanted], *, sequences: bool) -> None: ...
     def parse(self, buffers: Sequence[Buffer], spans: Spans, keep_going: bool = False) -> Parsed:
         """The columns of the records before the first misfit, or of all that fit if `keep_going`."""
+
+class MessageParser:
+    """Reads any protobuf message, given as the tree of its wanted fields. Thread-safe."""
+
+    def __init__(self, tree: Sequence[Node]) -> None: ...
+    def parse(self, buffers: Sequence[Buffer], spans: Spans, keep_going: bool = False) -> ParsedMessages:
+        """The columns of the records before the first fault, or of all without one if `keep_going`."""
 
 def survey(buffers: Sequence[Buffer], spans: Spans, *, context: bool, lists: bool | None) -> Surveyed:
     """Find the features (if `context`) and feature lists (if `lists`; None refuses records that have any).

@@ -13,11 +13,13 @@ from streamrec._kernel._plain._frames import (
     scan_frames,
     write_frames,
 )
+from streamrec._kernel._plain._messages import MessageParser
 from streamrec._kernel._plain._parser import Parser
 from streamrec._kernel._plain._survey import survey
 from streamrec._kernel._plain._wire import stored_names
 
 __all__ = [
+    "MessageParser",
     "Parser",
     "allocate",
     "cpu_path",
