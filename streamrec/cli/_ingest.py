@@ -30,6 +30,7 @@ from streamrec.cli._output import (
     warn_if_misnamed,
 )
 from streamrec.cli._progress import reading_progress
+from streamrec.cli._protobuf import FieldsFlag, MessageFlag, ProtoFlag, protobuf_from
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -50,6 +51,9 @@ def ingest(
     to: Annotated[str, typer.Option(metavar="DEST", help="The folder or bucket URL that gets the parts.")],
     part_format: Annotated[Format, typer.Option("--format", help="The parts' format.")] = Format.safetensors,
     schema: SchemaFlag = None,
+    proto: ProtoFlag = None,
+    message: MessageFlag = None,
+    fields: FieldsFlag = None,
     max_tensor_size: MaxTensorSizeFlag = None,
     start_from: Annotated[
         str | None, typer.Option(metavar="OLD_DEST", help="Begin where the job into OLD_DEST stopped.")
@@ -112,7 +116,8 @@ def ingest(
         spool_dir=spool_dir,
     )
     warn_if_misnamed(to, part_format, "it is a folder of parts, and --format chooses theirs")
-    stats, decoder = options["stats"], decoder_from(schema, max_tensor_size)
+    stats = options["stats"]
+    decoder = decoder_from(schema, max_tensor_size, protobuf_from(proto, message, fields))
 
     async def run() -> bool:
         stop, loop = asyncio.Event(), asyncio.get_running_loop()
@@ -132,9 +137,10 @@ def ingest(
         try:
             stopped = asyncio.run(run())
         except streamrec.DecodeError as error:
-            if schema is not None or error.feature is not None:
+            if schema or proto or error.feature is not None:
                 raise
-            fail(f"{error} (on the command line: --schema, with the output of `streamrec schema --json`)")
+            hint = "--schema, with the output of `streamrec schema --json`, or --proto"
+            fail(f"{error} (on the command line: {hint})")
     if stopped and not options.get("follow"):
         note("stopped early, after a commit: run the same command to go on")
     if as_json:

@@ -171,10 +171,12 @@ def _note_skip(skip: Skip) -> None:
     note(f"skipped {skip}")
 
 
-def decoder_from(schema: str | None, max_tensor_size: int | None) -> Any:
-    """The decoder that `--schema` names."""
+def decoder_from(schema: str | None, max_tensor_size: int | None, protobuf: Any = None) -> Any:
+    """The decoder that `--schema` names, or else the one of `--proto`."""
+    if schema is not None and protobuf is not None:
+        fail("--schema and --proto cannot go together", WRONG_CALL)
     try:
-        decoder: Any = None if schema is None else streamrec.load_schema(schema)
+        decoder: Any = protobuf if schema is None else streamrec.load_schema(schema)
     except (OSError, ValueError) as error:
         fail(f"--schema {describe_error(error)}", WRONG_CALL)
     if max_tensor_size is not None:

@@ -11,6 +11,7 @@ import streamrec
 from streamrec.cli._options import FOLLOWING, Sources, reader_flags
 from streamrec.cli._output import counted, emit, emit_json, emit_table, note
 from streamrec.cli._progress import reading_progress
+from streamrec.cli._protobuf import FieldsFlag, MessageFlag, ProtoFlag, protobuf_from, report_columns
 
 if TYPE_CHECKING:
     from streamrec.decode._infer import FeatureSurvey, Origin, Survey
@@ -27,12 +28,19 @@ def schema(
         int | None,
         typer.Option("--sample", "--limit", min=1, metavar="N", help="Look at only the first N records."),
     ] = None,
+    proto: ProtoFlag = None,
+    message: MessageFlag = None,
+    fields: FieldsFlag = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the file that --schema takes.")] = False,
 ) -> None:
     """List the features, with their types, lengths and missing counts, and the spec that reads them."""
     from streamrec.decode._choose import make_decoder
     from streamrec.decode._schema import schema_document
 
+    protobuf = protobuf_from(proto, message, fields)
+    if proto is not None:
+        report_columns(sources, {**options, "limit": sample}, protobuf, proto, as_json)
+        return
     with reading_progress("Scanning", options["stats"]):
         survey = _survey(sources, {**options, "limit": sample})
     sampled = survey.records == sample
@@ -42,6 +50,10 @@ def schema(
         emit_json({**schema_document(make_decoder(decoder)._describe()), "observed": observed})
     else:
         _report(survey, decoder, sampled)
+    if "message" in survey.types:
+        note(
+            "note: --proto DESCRIPTOR_SET --message NAME reads another type of message, by its fields' names"
+        )
     if len({name.removeprefix("sequence_") for name in survey.types}) > 1:
         note(f"warning: the records differ in type: {_origins(survey.types)}")
     for name in sorted(survey.features().keys() & survey.sequences().keys()):

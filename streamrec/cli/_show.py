@@ -20,6 +20,7 @@ from streamrec.cli._options import (
 )
 from streamrec.cli._output import WRONG_CALL, emit, emit_json, emit_table, fail, flush
 from streamrec.cli._progress import reading_progress
+from streamrec.cli._protobuf import FieldsFlag, MessageFlag, ProtoFlag, protobuf_from
 from streamrec.cli._resume import Bookmark
 
 _SMALL_TENSOR = 1024
@@ -45,13 +46,17 @@ def head(
         int, typer.Option("-n", "--limit", min=0, metavar="N", help="How many records to show.")
     ] = 10,
     schema: SchemaFlag = None,
+    proto: ProtoFlag = None,
+    message: MessageFlag = None,
+    fields: FieldsFlag = None,
     max_tensor_size: MaxTensorSizeFlag = None,
     raw: RawFlag = False,
     resume: ResumeFlag = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print whole values, as JSON lines.")] = False,
 ) -> None:
     """Show the first records, whatever they hold."""
-    _show(sources, {**options, "limit": records}, schema, max_tensor_size, raw, as_json, resume)
+    decoder = decoder_from(schema, max_tensor_size, protobuf_from(proto, message, fields))
+    _show(sources, {**options, "limit": records}, decoder, bool(schema or proto), raw, as_json, resume)
 
 
 @reader_flags(without=())
@@ -59,6 +64,9 @@ def cat(
     sources: Sources,
     options: dict[str, Any],
     schema: SchemaFlag = None,
+    proto: ProtoFlag = None,
+    message: MessageFlag = None,
+    fields: FieldsFlag = None,
     max_tensor_size: MaxTensorSizeFlag = None,
     raw: RawFlag = False,
     resume: ResumeFlag = None,
@@ -67,34 +75,34 @@ def cat(
     ] = True,
 ) -> None:
     """Print every record, as JSON lines."""
+    decoder = decoder_from(schema, max_tensor_size, protobuf_from(proto, message, fields))
     bar = contextlib.nullcontext() if sys.stdout.isatty() else reading_progress("Reading", options["stats"])
     with bar:
-        _show(sources, options, schema, max_tensor_size, raw, as_json, resume)
+        _show(sources, options, decoder, bool(schema or proto), raw, as_json, resume)
 
 
 def _show(
     sources: list[str],
     options: dict[str, Any],
-    schema: str | None,
-    max_tensor_size: int | None,
+    decoder: Any,
+    as_columns: bool,
     raw: bool,
     as_json: bool,
     resume: str | None,
 ) -> None:
-    if schema is not None and raw:
-        fail("--raw and --schema cannot go together", WRONG_CALL)
-    decoder = decoder_from(schema, max_tensor_size)
+    if as_columns and raw:
+        fail("--raw cannot go together with --schema or --proto", WRONG_CALL)
     bookmark = None if resume is None else Bookmark(resume)
     if bookmark:
         options |= bookmark.options(options.get("limit"))
     stream: streamrec.RecordStream | streamrec.BatchStream
-    if schema is None:
+    if not as_columns:
         stream = streamrec.read_records(sources, **options)
     else:
         stream = streamrec.read_batches(sources, decoder, batch_size=64, provenance=True, **options)
     with stream, bookmark.kept(stream) if bookmark else contextlib.nullcontext(stream) as read:
         items: Iterator[Any] = _flushing(read) if options.get("follow") else read
-        if schema is None:
+        if not as_columns:
             _print_payloads(items, raw, as_json)
         else:
             _print_rows(items, as_json)

@@ -64,6 +64,7 @@ def read_job(name: str, table: Table, folder: str) -> Job:
     built_in, own = _built_in_sink(table, destination, locate), _own_sink(table)
     needs = dict.fromkeys(_BUILT_IN_KEYS, "to") | {"state": "sink", "sink_options": "sink"}
     needs |= {"state_storage_options": "state", "start_from_storage_options": "start_from"}
+    needs |= {"message": "proto", "fields": "proto"}
     for key, needed in needs.items():
         if key in table and needed not in table:
             table.complain(key, f"goes only with the key {needed}")
@@ -172,10 +173,15 @@ def _decoder(table: Table, folder: str) -> Any:
         make_decoder(decoder)
         return decoder
 
-    table.at_most_one("schema", "features", "decoder")
+    def protobuf(path: str) -> Any:
+        return sr.Protobuf.from_descriptor_set(_location(folder, path), message or "", fields)
+
+    table.at_most_one("schema", "features", "decoder", "proto")
+    message, fields = table.take("message", str), table.take("fields", list)
     choices = (
         table.take("schema", str, convert=lambda path: sr.load_schema(_location(folder, path))),
         table.take("features", dict, convert=lambda specs: decoder_from_json({"features": specs})),
         table.take("decoder", str, convert=named),
+        table.take("proto", str, convert=protobuf),
     )
     return next((choice for choice in choices if choice is not None), None)

@@ -23,11 +23,13 @@ def make_decoder(decoder: DecoderLike) -> Decoder:
         return ExampleDecoder(None if decoder is None else checked_features(decoder))
     if isinstance(given := cast(object, decoder), type) and issubclass(given, Decoder):
         raise TypeError(f"decoder must be an instance: write {given.__name__}(), with the parentheses")
+    if hasattr(decoder, "DESCRIPTOR"):
+        raise TypeError("for records that hold a protobuf message, the decoder is Protobuf(message_class)")
     if inspect.iscoroutinefunction(decoder):
         raise TypeError("a decoder runs on a worker thread, so it must be a plain function, not async")
     if callable(decoder):
         return FunctionDecoder(decoder)
     raise TypeError(
         "decoder must be a mapping of names to specs, None, SequenceExample(...), Tensors(), Events(),"
-        f" Payloads() or a function, not {decoder!r}"
+        f" Protobuf(...), Payloads() or a function, not {decoder!r}"
     )

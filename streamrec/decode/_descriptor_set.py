@@ -71,7 +71,8 @@ def _full_name(name: str, names: list[str]) -> str:
     if len(names) > _NAMES_LISTED:
         shown = difflib.get_close_matches(name, names, 5) or shown
     others = f" and {len(names) - len(shown)} more" if len(shown) < len(names) else ""
-    raise ValueError(f"there is no message {name!r}; the set has {', '.join(shown) or 'none'}{others}")
+    problem = f"there is no message {name!r}" if name else "no message is named"
+    raise ValueError(f"{problem}; the set has {', '.join(shown) or 'none'}{others}")
 
 
 def _with_imports(name: str, files: dict[str, Any]) -> list[Any]:

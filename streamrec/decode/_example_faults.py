@@ -90,5 +90,6 @@ def _what_to_use(payload: bytes) -> str:
     if found == "tensor":
         return "It looks like a TensorProto: read it with Tensors()"
     return (
-        "For another type of message use Payloads() or a function; `streamrec head` shows what a file holds"
+        "For another type of message use Protobuf(message), Payloads() or a function;"
+        " `streamrec head` shows what a file holds"
     )

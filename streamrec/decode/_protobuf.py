@@ -19,6 +19,7 @@ from streamrec.decode._columns import Bytes, Column, Masked, Ragged, Strings, de
 from streamrec.decode._decoder import Decoder, Fitted, Misfit
 from streamrec.decode._descriptor_set import MAX_DESCRIPTOR_SET_SIZE, descriptor_set_of, find_message
 from streamrec.decode._protobuf_tree import Tree
+from streamrec.storage._urls import checked_location
 
 _SMALLEST_ITEM = 2  # The stored size of an empty message or string.
 _FIELDS_DOUBTED = 5
@@ -66,7 +67,7 @@ class Protobuf(Decoder):
 
         Raises ValueError, which names the file, if that is no descriptor set or has no such message.
         """
-        with Path(path).expanduser().open("rb") as file:
+        with Path(checked_location(path)).open("rb") as file:
             data = file.read(MAX_DESCRIPTOR_SET_SIZE + 1)
         try:
             descriptor = find_message(data, name)

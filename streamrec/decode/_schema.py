@@ -24,6 +24,7 @@ _DECODERS = {
     "tensors": ("features",),
     "events": (),
     "payloads": (),
+    "protobuf": ("message", "fields", "descriptor_set"),
 }
 
 
@@ -80,6 +81,10 @@ def decoder_from_json(described: dict[str, Any]) -> dict[str, Spec] | Decoder | 
         from streamrec.decode._events import Events
 
         return Events()
+    if name == "protobuf":
+        from streamrec.decode._protobuf import Protobuf
+
+        return Protobuf._from_json(described)
     return Payloads()
 
 
