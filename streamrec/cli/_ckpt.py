@@ -24,7 +24,7 @@ from streamrec.cli._output import (
     warn_if_misnamed,
 )
 from streamrec.cli._progress import progress_bar
-from streamrec.cli._staging import unwinding_on_sigterm
+from streamrec.cli._writing import unwinding_on_sigterm
 
 if TYPE_CHECKING:
     from streamrec.checkpoint import CheckpointReader, TensorInfo

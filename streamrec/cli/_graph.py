@@ -15,7 +15,7 @@ from streamrec._errors import Error
 from streamrec.cli._json import json_line
 from streamrec.cli._options import reaches_urls, size_option
 from streamrec.cli._output import WRONG_CALL, JsonFlag, emit_bytes, emit_text, fail, note, table_lines
-from streamrec.cli._staging import unwinding_on_sigterm, write_output
+from streamrec.cli._writing import unwinding_on_sigterm, write_output
 
 if TYPE_CHECKING:
     from streamrec import _proto

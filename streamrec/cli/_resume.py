@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import streamrec
 from streamrec.cli._output import end_cut_line, flush, store_stdout
-from streamrec.cli._staging import unwinding_on_sigterm, write_output
+from streamrec.cli._writing import unwinding_on_sigterm, write_output
 from streamrec.storage._urls import checked_location
 
 if TYPE_CHECKING:

@@ -28,9 +28,8 @@ class Staging(ABC):
     spool_dir: str | None  # For temporary files. None is the system's folder.
 
     def __init__(self, target: Target, codec: str | None, level: int | None, spool_dir: str | None) -> None:
-        RecordWriter(
-            os.devnull, codec, level=level
-        )  # It opens nothing yet, but refuses a wrong codec or level.
+        # It opens nothing yet, but refuses a wrong codec or level.
+        RecordWriter(os.devnull, codec, level=level)
         self.target = target
         self.spool_dir = spool_dir
         self._codec = codec

@@ -80,9 +80,8 @@ def _tables(data: Any) -> tuple[Iterable[Any], int | None]:
     if hasattr(data, "__arrow_c_stream__") and not type(data).__module__.startswith("streamrec"):
         with needs_extra("arrow", "Writing an Arrow stream"):
             import pyarrow as pa
-        return data if isinstance(data, pa.RecordBatchReader) else pa.RecordBatchReader.from_stream(
-            data
-        ), None
+        is_reader = isinstance(data, pa.RecordBatchReader)
+        return (data if is_reader else pa.RecordBatchReader.from_stream(data)), None
     if isinstance(data, Iterable) and not isinstance(data, str | bytes):
         return data, None
     raise TypeError(

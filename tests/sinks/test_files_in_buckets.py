@@ -106,7 +106,7 @@ def test_convert_from_one_account_to_another(bucket):
 def test_a_set_of_shards_that_was_cut_short_does_not_read_as_whole(bucket, records):
     run("convert", records, "--to", f"{bucket.url}/train@3")
     bucket.intercept = lambda request: (
-        request.action == "put" and "00001-of" in request.key and error(403, "No")
+        request.action == "copy" and "00001-of" in request.key and error(403, "No")
     )
     run("convert", records, "--to", f"{bucket.url}/train@3", "--force", "--limit", 9, status=1)
     with pytest.raises((sr.Error, OSError), match="train-00002-of-00003"):
