@@ -23,8 +23,9 @@ from streamrec.records._header import FRAME_OVERHEAD, HEADER_SIZE, payload_lengt
 from streamrec.records._index import Index, Stamp, load_index
 from streamrec.records._reader import FrameReader
 from streamrec.records._record_file import build_index
-from streamrec.storage._blocking import open_random
-from streamrec.storage._entry import Entry
+from streamrec.storage._blocking import RandomFile, is_url, open_random
+from streamrec.storage._entry import Entry, Samples
+from streamrec.storage._files import WITNESS_BYTES
 
 _COST_OF_A_HEADER = 16 << 10  # Reading one header takes about as long as reading this many bytes in a row.
 _WALKS_REMEMBERED = 4096
@@ -35,12 +36,26 @@ class FileBlocks(NamedTuple):
 
     starts: NDArray[np.int64]  # The last row is the file's end.
     index: Index  # type: ignore[assignment]  # It has the codec and the members, but not every record.
+    samples: Samples = ()  # They tell a file that has only grown from another one at the same path.
 
 
 def indexed_blocks(entry: Entry, block_size: int) -> FileBlocks | None:
     """Blocking. None unless the file has an index by which it can be entered in the middle."""
-    index = load_index(entry.location) if entry.location else None
-    return _from_index(index, block_size) if index is not None and index.seekable else None
+    assert entry.location
+    index = load_index(entry.location)
+    if index is None or not index.seekable:
+        return None
+    if is_url(entry.location):
+        return _from_index(index, block_size)
+    with open_random(entry.location) as file:
+        blocks = _from_index(index, block_size)._replace(samples=_samples(file))
+        return blocks if file.size == index.stamp.size else None
+
+
+def _samples(file: RandomFile) -> Samples:
+    return tuple(
+        (start, file.read_at(start, WITNESS_BYTES)) for start in (0, max(file.size - WITNESS_BYTES, 0))
+    )
 
 
 def _from_index(index: Index, block_size: int) -> FileBlocks:
@@ -70,12 +85,14 @@ def walked_blocks(entry: Entry, block_size: int) -> FileBlocks | None:
     starts = [(0, 0)]
     try:
         with open_random(entry.location) as file:
+            samples = _samples(file)
             frames = FrameReader(file.as_input(), entry.path, max_record_size=1 << 62)
             while (
                 signal := frames.pass_over(offset=(starts[-1][0] // block_size + 1) * block_size)
             ) is not Signal.END:
                 if frames.codec != PLAIN:  # A cursor asks for its blocks, and its index has gone.
-                    return _from_index(build_index(file, max_record_size=1 << 62), block_size)
+                    index = build_index(file, max_record_size=1 << 62)
+                    return _from_index(index, block_size)._replace(samples=samples)
                 if signal is Signal.REACHED:
                     starts.append(frames.position[:2])
     except Error:
@@ -85,7 +102,7 @@ def walked_blocks(entry: Entry, block_size: int) -> FileBlocks | None:
     if starts[-1][0] < entry.size:
         starts.append(frames.position[:2])
     outline = Index(PLAIN, np.array([0, entry.size]), np.empty((0, 2), np.int64), Stamp(entry.size, 0, 0))
-    return FileBlocks(np.array(starts, np.int64), outline)
+    return FileBlocks(np.array(starts, np.int64), outline, samples)
 
 
 class Blocks(Sequence[Split]):
@@ -95,7 +112,10 @@ class Blocks(Sequence[Split]):
     """
 
     def __init__(self, files: list[tuple[Entry, FileBlocks | None]]) -> None:
-        self._files = files
+        self._files = [
+            (entry if blocks is None else entry._replace(pinned_by=blocks.samples), blocks)
+            for entry, blocks in files
+        ]
         tables = [np.empty((0, 5), np.int64)]
         for number, (entry, blocks) in enumerate(files):
             starts = np.array([(0, 0), (entry.size or 0, 0)]) if blocks is None else blocks.starts

@@ -136,6 +136,10 @@ class _ObjectRanges(Ranges):
                 raise
             return b""
 
+    def has_version(self, version: str) -> bool:
+        """A proxy may weaken the ETag that the listing gives."""
+        return self.version in (version, f'W/"{version}')
+
     def _read_range(self, offset: int, size: int) -> Buffer:
         store, key = store_for(self._url)
         options: GetOptions = {"range": (offset, offset + size)}

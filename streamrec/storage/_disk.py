@@ -20,7 +20,7 @@ from streamrec.storage._entry import Entry, local_entry
 from streamrec.storage._files import COARSEST_MTIME_SECONDS, Descriptor, FileSystems, Witness
 from streamrec.storage._local import LocalInput
 from streamrec.storage._random import RandomFile
-from streamrec.storage._ranges import Ranges, RangesFile
+from streamrec.storage._ranges import PinnedRanges, Ranges, RangesFile
 from streamrec.storage._retry import Calls, Policy, retrying
 from streamrec.storage._streams import Pipe
 from streamrec.storage._urls import cache_of
@@ -58,7 +58,8 @@ class Disk(Backend):
     async def open_input(self, entry: Entry, policy: Policy, buffering: Buffering, *, fresh: bool) -> Input:
         assert entry.location
         if cache_of(entry.location):
-            calls, look = Calls(entry.path, policy.timeout), partial(_cached, entry.location, fresh=fresh)
+            calls, pinned = Calls(entry.path, policy.timeout), None if entry.pinned_by is None else entry
+            look = partial(_cached, entry.location, pinned, fresh=fresh)
             if cached := await retrying(lambda: calls.run(look), policy, entry.path):
                 return CachedInput(*cached, policy, **buffering)
         file = LocalInput(entry, policy, **buffering)
@@ -79,8 +80,10 @@ def _status(path: str) -> os.stat_result | None:
         return None
 
 
-def _cached(path: str, *, fresh: bool = False) -> tuple[CachedRanges, int] | None:
-    """The cached ranges and the size of a file that is on a mount, and is not being written."""
+def _cached(
+    path: str, pinned: Entry | None = None, *, fresh: bool = False
+) -> tuple[CachedRanges, int] | None:
+    """The cached ranges and the size of a file on a mount that is not being written, and is as `pinned`."""
     cache = cache_of(path)
     if cache is None:
         return None
@@ -90,9 +93,12 @@ def _cached(path: str, *, fresh: bool = False) -> tuple[CachedRanges, int] | Non
         return None
     if FileSystems().is_local(local_entry(path, "", status)):
         return None
+    if pinned and (pinned.size, pinned.mtime) != (status.st_size, status.st_mtime):
+        return None
     version = _mounted_version(status)
     copy = Copy(cache, f"{os.path.abspath(path)}\0{version}", status.st_size)
-    return CachedRanges(_MountedRanges(path), version, copy, fresh=fresh), status.st_size
+    origin = PinnedRanges(_MountedRanges(path), version) if pinned else _MountedRanges(path)
+    return CachedRanges(origin, version, copy, fresh=fresh), status.st_size
 
 
 def _mounted_version(status: os.stat_result) -> str:

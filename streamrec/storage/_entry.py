@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 from typing import NamedTuple
 
+Samples = tuple[tuple[int, bytes], ...]  # Offsets in a file, and the bytes that stand there.
+
 
 class Entry(NamedTuple):
     """A file as it was when listed. `size` is a hint: the data ends where a read says so."""
@@ -19,6 +21,9 @@ class Entry(NamedTuple):
     location: str | None = None  # What `_blocking` accepts. None for pipes and objects in memory.
     handle: object = None  # What `open_input` reads where there is no location.
     device: int | None = None  # Of a file at a path.
+    # Set for a file that is opened many times and read in parts, which must all be of the listed content.
+    # A URL needs no samples for that, since its version tells.
+    pinned_by: Samples | None = None
 
     def __repr__(self) -> str:  # The location may hold a signature, and the handle a gigabyte.
         return f"Entry(path={self.path!r}, name={self.name!r}, size={self.size}, version={self.version!r})"

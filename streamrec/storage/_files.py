@@ -71,6 +71,7 @@ class Witness:
         if listed is not None:
             self.status = listed.size or 0, math.inf if is_whole or listed.mtime is None else listed.mtime
         self._is_listed = listed is not None
+        self._pinned_by = (listed and listed.pinned_by) or ()
         self._samples: list[tuple[int, bytes]] = []
 
     def note(self, offset: int, view: Buffer, count: int) -> None:
@@ -87,10 +88,11 @@ class Witness:
         (size, mtime), status = self.status, (found.st_size, found.st_mtime)
         if (self._samples or self._is_listed) and (is_new_descriptor or status != self.status):
             is_rewritten = found.st_size == size and found.st_mtime - mtime > COARSEST_MTIME_SECONDS
+            samples = (*self._samples, *(self._pinned_by if status != self.status else ()))
             if (
                 is_rewritten
                 or found.st_size < size
-                or any(os.pread(fd, len(data), offset) != data for offset, data in self._samples)
+                or any(os.pread(fd, len(data), offset) != data for offset, data in samples)
             ):
                 raise FileChanged.at(path)
         self.status = status

@@ -40,7 +40,7 @@ class LocalInput(ForwardReader):
         self._path = entry.location
         self._is_local = FileSystems().is_local(entry)
         self._calls = Calls(self._path, policy.timeout)
-        self._witness = Witness()
+        self._witness = Witness() if entry.pinned_by is None else Witness(entry, is_whole=False)
         self._file: Descriptor | None = None
         self._try_cache = True  # Until the file system says that it has no such reads.
 

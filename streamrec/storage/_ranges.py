@@ -12,7 +12,7 @@ from anyio.abc import TaskGroup
 
 from streamrec.storage._buffered import Buffer, ReadAhead, Window
 from streamrec.storage._random import RandomFile
-from streamrec.storage._retry import Calls, Policy, retrying
+from streamrec.storage._retry import Calls, FileChanged, Policy, retrying
 
 MAX_RANGE = 4 << 20  # Larger ranges arrive in bursts, and leave the connections idle in between.
 MAX_REQUESTS = 16
@@ -36,8 +36,31 @@ class Ranges(ABC):
     def read(self, offset: int, size: int) -> Buffer:
         """Up to `size` bytes, and none only at the end. Raises FileChanged if the version has changed."""
 
+    def has_version(self, version: str) -> bool:
+        """Whether what has been read is of the version that a listing gave."""
+        return self.version == version
+
     def close(self) -> None:  # noqa: B027
         """Never blocks, and is safe while a read still runs."""
+
+
+class PinnedRanges(Ranges):
+    """Ranges of the listed `version` only, where `origin` would take the one that it finds."""
+
+    def __init__(self, origin: Ranges, version: str) -> None:
+        super().__init__(origin.path)
+        self.version = self._listed = version
+        self._origin = origin
+
+    def read(self, offset: int, size: int) -> Buffer:
+        data = self._origin.read(offset, size)
+        if not self._origin.has_version(self._listed):
+            raise FileChanged.at(self.path)
+        self.size = self._origin.size
+        return data
+
+    def close(self) -> None:
+        self._origin.close()
 
 
 class RangesFile(RandomFile):

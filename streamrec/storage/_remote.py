@@ -13,7 +13,7 @@ from streamrec.storage._cache import Copy
 from streamrec.storage._cached import CachedInput, CachedRanges
 from streamrec.storage._entry import Entry
 from streamrec.storage._random import RandomFile
-from streamrec.storage._ranges import MAX_RANGE, Ranges, RangesFile, RangesInput
+from streamrec.storage._ranges import MAX_RANGE, PinnedRanges, Ranges, RangesFile, RangesInput
 from streamrec.storage._retry import Policy
 from streamrec.storage._urls import cache_of, display, split_query
 
@@ -33,6 +33,11 @@ class Remote(Backend):
         """Whether any change of the file's content would change its version."""
         return True
 
+    def _ranges_of(self, entry: Entry) -> Ranges:
+        assert entry.location
+        ranges = self.ranges(entry.location)
+        return ranges if entry.pinned_by is None else PinnedRanges(ranges, entry.version)
+
     def _cached(self, entry: Entry, *, fresh: bool = False) -> CachedRanges | None:
         assert entry.location
         cache = cache_of(entry.location)
@@ -40,7 +45,7 @@ class Remote(Backend):
             return None
         identity = f"{display(entry.location)}{split_query(entry.location)[1]}\0{entry.version}"
         copy = Copy(cache, identity, entry.size)
-        return CachedRanges(self.ranges(entry.location), entry.version, copy, fresh=fresh)
+        return CachedRanges(self._ranges_of(entry), entry.version, copy, fresh=fresh)
 
     def open_random(self, location: str) -> RandomFile:
         if cache_of(location):
@@ -72,10 +77,9 @@ class Remote(Backend):
         return size
 
     async def open_input(self, entry: Entry, policy: Policy, buffering: Buffering, *, fresh: bool) -> Input:
-        assert entry.location
         if cached := self._cached(entry, fresh=fresh):
             return CachedInput(cached, entry.size or 0, policy, **buffering)
-        return RangesInput(self.ranges(entry.location), entry.size, policy, **buffering)
+        return RangesInput(self._ranges_of(entry), entry.size, policy, **buffering)
 
 
 def _not_found(location: str) -> FileNotFoundError:

@@ -139,6 +139,10 @@ class _WebRanges(Ranges):
             raise FileChanged.at(self.path)
         self._content, self.version = content, _version(response)
 
+    def has_version(self, version: str) -> bool:
+        e_tag = self._content
+        return version.endswith(f"-{e_tag}") if isinstance(e_tag, str) else super().has_version(version)
+
     def close(self) -> None:
         if self._whole:
             self._whole.close()
