@@ -117,6 +117,19 @@ def _check_patterns(name: str, value: Any) -> tuple[str, ...]:
     return patterns
 
 
+def _check_storage_options(name: str, value: Any) -> Mapping[str, Any]:
+    from streamrec.storage._settings import StorageOptions
+
+    return StorageOptions.of(value)
+
+
+def _check_cache_dir(name: str, value: Any) -> str | None:
+    from streamrec.storage._urls import checked_cache
+
+    cache = checked_cache(value)
+    return cache.folder if cache else None
+
+
 def _check_shard(name: str, value: Any) -> tuple[int, int]:
     if not isinstance(value, tuple | list) or len(value) != 2:
         raise TypeError(f"{name} must be (index, count), not {value!r}")
@@ -177,6 +190,19 @@ class Options:
         True, _BOOLEAN, "Keep the order of the files. Order within a file always holds.", config=False
     )
     resume: Cursor | None = _row(None, Kind(_check_cursor), "A cursor of an earlier read, to go on from.")
+
+    # How buckets, web servers and mounts are reached.
+    storage_options: Mapping[str, Any] | None = _row(
+        None,
+        Kind(_check_storage_options, (dict,)),
+        "The endpoint, region and credentials of the source's URLs.",
+    )
+    cache_dir: str | None = _row(
+        None,
+        Kind(_check_cache_dir, (str,), "DIR"),
+        "Keep what is read from URLs and mounts in this local folder.",
+    )
+    cache_size: int = _row(10 << 30, _size(1), "The most bytes that the cache holds.")
 
     # Following.
     follow: bool = _row(False, _BOOLEAN, "Keep reading as files arrive and grow.", config=False)
@@ -302,6 +328,7 @@ class Options:
     def make_source(self, source: object, *, late_shards: bool = False) -> Source:
         """What a user gave as a source, with the options that choose its files. This does no I/O."""
         from streamrec.discovery._source import Source
+        from streamrec.storage._urls import checked_cache
 
         return Source(
             source,
@@ -309,6 +336,8 @@ class Options:
             exclude=self.exclude,
             allow_missing_shards=self.allow_missing_shards,
             late_shards=late_shards,
+            storage_options=self.storage_options,
+            cache=checked_cache(self.cache_dir, self.cache_size),
             stats=self.stats,
         )
 

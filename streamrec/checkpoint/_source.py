@@ -22,7 +22,8 @@ from streamrec.pipeline._cursor import Cursor, sequence_cursor, sequence_positio
 from streamrec.storage._urls import Location, display
 
 # These would change what is delivered, and mean nothing for tensors. Other options only tune record files.
-_RECORDS_ONLY = ("follow", "shuffle", "offset", "provenance", "include", "exclude", "max_bytes", "on_error")
+_OWN_ARGUMENTS = ("include", "exclude", "storage_options")
+_RECORDS_ONLY = ("follow", "shuffle", "offset", "provenance", "max_bytes", "on_error", *_OWN_ARGUMENTS)
 
 
 class Source(BatchSource):
@@ -53,7 +54,7 @@ class Source(BatchSource):
         checked, usual = dataclasses.replace(options, resume=resume, stats=stats), Options()
         for name in _RECORDS_ONLY:
             if getattr(checked, name) != getattr(usual, name):
-                hint = "; give it to checkpoint.Source" if name in ("include", "exclude") else ""
+                hint = "; give it to checkpoint.Source" if name in _OWN_ARGUMENTS else ""
                 raise ValueError(f"{name} is an option for record files, not for a checkpoint{hint}")
         return _Batches(self, checked)
 

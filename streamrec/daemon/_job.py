@@ -52,6 +52,7 @@ def read_job(name: str, table: Table, folder: str) -> Job:
     options |= without_none(
         start_from=_take_location(table, "start_from", folder),
         state=_take_location(table, "state", folder),
+        cache_dir=options.get("cache_dir") and locate(table.values["cache_dir"]),
     )
     source = table.take("source", str, list, convert=partial(_source, folder))
     if "source" not in table:

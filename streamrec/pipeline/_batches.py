@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -105,6 +106,9 @@ def read_batches(
     max_open_files: int = 16,
     io_timeout: float | None = 60.0,
     io_retries: int | None = 8,
+    storage_options: Mapping[str, Any] | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_size: int = 10 << 30,
     stats: Stats | None = None,
     batch_size: int = 1024,
     drop_remainder: bool = False,

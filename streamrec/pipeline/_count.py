@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Coroutine, Iterable, Iterator
+import os
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
 from typing import Any
 
 from streamrec._options import OnError, Options, takes_options
@@ -80,6 +81,9 @@ def count_records(
     max_open_files: int = 16,
     io_timeout: float | None = 60.0,
     io_retries: int | None = 8,
+    storage_options: Mapping[str, Any] | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_size: int = 10 << 30,
     stats: Stats | None = None,
 ) -> int:
     """The number of records that `read_records` would give. Blocking.

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Coroutine, Iterable, Iterator
+import os
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -108,6 +109,9 @@ def read_records(
     max_open_files: int = 16,
     io_timeout: float | None = 60.0,
     io_retries: int | None = 8,
+    storage_options: Mapping[str, Any] | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_size: int = 10 << 30,
     stats: Stats | None = None,
 ) -> RecordStream:
     """Stream the records of TFRecord data, plain or compressed, with every checksum verified.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import functools
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -51,6 +52,8 @@ class TFRecordDatasource(Datasource):  # type: ignore[misc]
             raise ValueError(f"split_bytes must be a positive integer, not {split_bytes!r}")
         self._decoder = make_decoder(features)
         options = checked_options(options, _REFUSED)
+        if options.get("storage_options"):  # They have to reach the tasks, in Ray's own pickles.
+            options["storage_options"] = options["storage_options"].portable()
         self._entries = list_files(source, options)
         # Only a task that reads a whole file can leave out all that follows the damage.
         self._split_bytes = sys.maxsize if options.get("on_error") == "skip_file" else split_bytes
@@ -109,6 +112,9 @@ def read_tfrecords(
     max_open_files: int = 16,
     io_timeout: float | None = 60.0,
     io_retries: int | None = 8,
+    storage_options: Mapping[str, Any] | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_size: int = 10 << 30,
     batch_size: int | None = None,
     transform: Callable[[Batch], Mapping[str, Any]] | None = None,
     provenance: bool = False,

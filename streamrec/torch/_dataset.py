@@ -18,6 +18,7 @@ from streamrec._errors import CursorError
 from streamrec._options import TABLE, OnError, takes_options
 from streamrec._threads import usable_cores
 from streamrec.decode._choose import DecoderLike, make_decoder
+from streamrec.storage._apart import apart
 from streamrec.torch._accelerate import Division, calling_division
 from streamrec.torch._counts import Counts, Shared
 from streamrec.torch._epoch import Position, Reading
@@ -82,6 +83,9 @@ class Dataset(IterableDataset[dict[str, Any]]):
         max_open_files: int = 16,
         io_timeout: float | None = 60.0,
         io_retries: int | None = 8,
+        storage_options: Mapping[str, Any] | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        cache_size: int = 10 << 30,
         drop_remainder: bool = False,
         transform: Callable[[Batch], Mapping[str, Any]] | None = None,
         provenance: bool = False,
@@ -122,7 +126,9 @@ class Dataset(IterableDataset[dict[str, Any]]):
             if world_size != 1:
                 self._agreement = Agreement(described, entries)
                 self._agreement.check()
-            selection = None if self._selected == _EVERYTHING else Selection(entries, options)
+            selection = None
+            if self._selected != _EVERYTHING:
+                selection = apart(source, lambda: Selection(entries, options))
             self._reading = Reading(entries, decoder, options, selection)
         self._parents_rank = 0, 1
         self._parents_division: Division | None = None

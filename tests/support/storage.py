@@ -21,7 +21,6 @@ from streamrec.storage import _retry
 from streamrec.storage._files import FileSystems
 from streamrec.storage._input import open_input
 from streamrec.storage._retry import Policy
-from streamrec.storage._urls import checked_cache
 
 
 def write_files(root, names, data=b"x"):
@@ -34,10 +33,7 @@ def names_of(source, **filters):
     return [entry.name for entry in Source(source, **filters).list_blocking()]
 
 
-def payloads(source, *, storage_options=None, cache_dir=None, cache_size=1 << 30, **options):
-    if storage_options or cache_dir:
-        cache = checked_cache(cache_dir, cache_size)
-        source = Source(source, storage_options=storage_options, cache=cache).list_blocking()
+def payloads(source, **options):
     if options.get("shuffle"):
         with sr.read_batches(source, sr.Payloads(), **options) as batches:
             return [payload for batch in batches for payload in batch["payload"].tolist()]
