@@ -1,5 +1,6 @@
 """Over generated schemas and records, the kernel, its twin and the protobuf library agree."""
 
+import itertools
 import pickle
 import random
 
@@ -7,6 +8,7 @@ import pytest
 from google.protobuf.message import DecodeError
 
 import streamrec as sr
+from tests.support.frames import frames
 from tests.support.kernels import require_compiled, use_kernel
 from tests.support.messages import (
     SYNTAXES,
@@ -118,3 +120,20 @@ def test_a_pickled_decoder_reads_the_same(syntax):
         assert exactly(pickle.loads(pickle.dumps(decoder))._decode(payloads)) == exactly(
             decoder._decode(payloads)
         )
+
+
+@pytest.mark.parametrize("kind", ["Parquet", "Safetensors"])
+def test_the_columns_of_any_schema_pass_through_a_sink(kind, tmp_path):
+    if kind == "Parquet":
+        parquet = pytest.importorskip("pyarrow.parquet")
+    for number, (_, message, payloads) in enumerate(itertools.islice(cases("proto2", "sinks"), 16)):
+        file, folder, decoder = tmp_path / f"{number}.tfrecord", tmp_path / str(number), sr.Protobuf(message)
+        file.write_bytes(frames([*payloads, b""]))
+        sr.ingest_blocking(file, getattr(sr.sinks, kind)(folder), decoder, batch_size=7)
+        (part,) = folder.glob("part-*")
+        if kind == "Parquet":
+            stored = parquet.read_table(part).to_pydict()
+        else:
+            stored = {name: column.tolist() for name, column in sr.sinks.read_safetensors(part).items()}
+        for name, column in decoder._decode(sr.Bytes([*payloads, b""])).items():
+            assert repr(stored[name]) == repr(column.tolist()), name  # So that NaN equals itself.
