@@ -66,29 +66,32 @@ class Ragged:
         return Ragged(take_rows(self.values, positions), splits)
 
     def to_padded(self, fill: Any = None, length: int | None = None) -> NDArray[Any]:
-        """An array of shape `(rows, length, ...)`, with short rows ended by `fill`.
+        """An array of shape `(rows, length, ...)`, with `fill` after short rows and in place of nulls.
 
         `fill` defaults to zero or an empty string. `length` defaults to the longest row's; rows past a
         given `length` are cut. Byte strings give an array of objects.
         """
-        inner = self.values
+        inner = items = self.values.values if isinstance(self.values, Masked) else self.values
         if isinstance(inner, Masked | Arrays):
-            raise TypeError(f"cannot pad rows of {describe_column(inner)}")
+            raise TypeError(f"cannot pad rows of {describe_column(self.values)}")
         if length is not None and length < 0:
             raise ValueError(f"length must be 0 or more, not {length}")
         if fill is None:
-            while isinstance(inner, Ragged):
+            while isinstance(inner, Ragged | Masked):
                 inner = inner.values
             fill = "" if isinstance(inner, Strings) else b"" if isinstance(inner, Bytes) else 0
-        values = self.values.to_padded(fill) if isinstance(self.values, Ragged) else np.asarray(self.values)
+        values = items.to_padded(fill) if isinstance(items, Ragged) else np.asarray(items)
+        if values.dtype.kind in "biu" and np.asarray(fill).astype(values.dtype) != fill:
+            raise ValueError(f"the fill {fill!r} does not fit {values.dtype}")
+        if isinstance(self.values, Masked) and not self.values.valid.all():
+            values = values.copy()
+            values[~self.values.valid] = np.array(fill, values.dtype)
         lengths = self.row_lengths()
         longest = int(lengths.max(initial=0))
         width = longest if length is None else length
         if width < longest:
             values = values[np.arange(len(values)) - np.repeat(self.row_splits[:-1], lengths) < width]
         padded = np.empty((len(self), width, *values.shape[1:]), values.dtype)
-        if values.dtype.kind in "biu" and np.asarray(fill).astype(values.dtype) != fill:
-            raise ValueError(f"the fill {fill!r} does not fit {values.dtype}")
         padded.fill(fill)
         padded[np.arange(width) < lengths[:, np.newaxis]] = values
         return padded

@@ -23,19 +23,25 @@ class Ragged(NamedTuple):
         return self.row_splits.diff()
 
     def to_padded(self, fill: float = 0, length: int | None = None) -> torch.Tensor:
-        """A tensor `(rows, length, ...)`. `length` defaults to the longest row's; longer rows are cut."""
-        if not isinstance(self.values, Ragged | torch.Tensor):
-            raise TypeError(f"cannot pad rows of {type(self.values).__name__}")
+        """A tensor `(rows, length, ...)`, with `fill` after short rows and in place of nulls.
+
+        `length` defaults to the longest row's; longer rows are cut.
+        """
+        items, valid = self.values if isinstance(self.values, Masked) else (self.values, None)
+        if not isinstance(items, Ragged | torch.Tensor):
+            raise TypeError(f"cannot pad rows of {type(items).__name__}")
         if length is not None and length < 0:
             raise ValueError(f"length must be 0 or more, not {length}")
-        values = self.values.to_padded(fill) if isinstance(self.values, Ragged) else self.values
+        values = items.to_padded(fill) if isinstance(items, Ragged) else items
         lengths = self.row_lengths()
         if length is None:
             length = int(lengths.max()) if len(lengths) else 0
         steps = torch.arange(length, device=lengths.device)
-        filled = steps < lengths[:, None]
+        filled, places = steps < lengths[:, None], self.row_splits[:-1, None] + steps
+        if valid is not None:
+            filled[filled.clone()] = valid[places[filled]]
         padded: torch.Tensor = values.new_full((len(lengths), length, *values.shape[1:]), fill)
-        _indexable(padded)[filled] = _indexable(values)[(self.row_splits[:-1, None] + steps)[filled]]
+        _indexable(padded)[filled] = _indexable(values)[places[filled]]
         return padded
 
     def to(self, device: Any, non_blocking: bool = False) -> Ragged:

@@ -183,6 +183,15 @@ def test_defaults_lie_under_the_mask_and_a_closed_enum_drops_other_numbers(kerne
     assert [batch[name].values[0] for name in ("size", "unit", "kind")] == [-3, "cm", 4]
 
 
+def test_padding_fills_absent_values(read):
+    types = {"Line": ["repeated Point points = 1"], "Point": ["float x = 1 default 5", "string name = 2"]}
+    line = message_class(types, "proto2")
+    batch = read(sr.Protobuf(line), [joined(line(points=[{"x": 1}, {"name": "b"}])), b""])
+    assert batch["points/x"].to_padded(-1).tolist() == [[1, -1], [-1, -1]]
+    assert batch["points/name"].to_padded().tolist() == [["", "b"], ["", ""]]
+    assert batch["points/x"].values.values.tolist() == [1, 5]
+
+
 def test_large_strings_stay_in_the_buffers_beside_defaults_and_joined_messages(kernel):
     message = message_class({"Frame": ["bytes image = 1 default none", "Frame next = 2"]}, "proto2")
     part = message(image=b"x" * 50_000, next={"image": b"y" * 50_000})

@@ -302,6 +302,11 @@ def test_padding_equals_that_of_the_column(dtype):
     assert padded.tolist() == column.to_padded(1).tolist()
 
 
+def test_padding_fills_nulls():
+    column = sr.Ragged(sr.Ragged(sr.Masked([1, 2, 3, 4], [True, False, True, True]), [0, 3, 4]), [0, 0, 2])
+    assert to_tensors({"a": column})["a"].to_padded(-1)[1].tolist() == [[1, -1, 3], [4, -1, -1]]
+
+
 def test_nullable_arrays_move_and_refuse_padding():
     column = sr.Ragged(sr.Masked(sr.Arrays([np.ones(2)]), [True]), [0, 1])
     moved = to_tensors({"a": column})["a"].to("meta")
