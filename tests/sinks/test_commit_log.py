@@ -59,7 +59,7 @@ async def test_damage_to_any_one_file_is_survived_or_refused(source, tmp_path, d
         else:
             assert visible_ids(dest) == list(range(70, 80)), name
     assert sum(name.endswith("snapshot") for name in names) == 2
-    assert refused == ["000000000013.commit"]  # It alone is neither last nor covered by a snapshot.
+    assert refused and refused == names[names.index("000000000012.snapshot") + 1 : -1]  # Not last or covered.
 
 
 async def test_both_snapshots_damaged(source, dest, monkeypatch):

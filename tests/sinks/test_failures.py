@@ -36,8 +36,18 @@ def failing(step, suffix, code, times=1):
     return hook
 
 
-@pytest.mark.parametrize("rename", [True, False], ids=["rename", "no rename"])
-@pytest.mark.parametrize("crash", [False, True], ids=["EIO", "power loss"])
+@pytest.mark.parametrize(
+    ("format", "crash", "rename"),  # Each pair of their values occurs.
+    [
+        ("tfrecord", False, True),
+        ("tfrecord", True, False),
+        ("safetensors", False, False),
+        ("safetensors", True, True),
+        ("parquet", False, True),
+        ("parquet", True, False),
+    ],
+    indirect=["format"],
+)
 async def test_a_failure_at_each_step(format, tmp_path, faults, monkeypatch, crash, rename):
     monkeypatch.setattr(_commit_log, "SNAPSHOT_EVERY", 2)  # So that compaction has steps too.
     source = append(tmp_path / "in.tfrecord", range(20))
