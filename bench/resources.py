@@ -26,9 +26,9 @@ _BUSY_SECONDS = 4
 _STREAMS = 500
 
 
-def memory_in_use(job, memory_limit, stall):
+def memory_in_use(job, memory_limit, stall, **given):
     async def consume():
-        rows, options = 0, {"batch_size": job["batch_size"], "memory_limit": memory_limit}
+        rows, options = 0, {"batch_size": job["batch_size"], "memory_limit": memory_limit, **given}
         async with sr.read_batches(job["paths"], _ours.decoder(job), **options) as batches:
             async for batch in batches:
                 if stall and not rows:
