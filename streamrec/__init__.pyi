@@ -39,6 +39,7 @@ from .decode._tensor_proto import tensor_to_array as tensor_to_array
 from .decode._tensors import Tensors as Tensors
 from .ingestion._ingest import ingest as ingest
 from .ingestion._ingest import ingest_blocking as ingest_blocking
+from .ingestion._replay import Replay as Replay
 from .ingestion._sink import RetryableError as RetryableError
 from .ingestion._sink import Sink as Sink
 from .ingestion._sink import SinkContext as SinkContext

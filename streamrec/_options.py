@@ -16,6 +16,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
+import numbers
 import re
 import textwrap
 from collections.abc import Callable, Iterable, Mapping
@@ -34,7 +35,7 @@ if TYPE_CHECKING:
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
-OnError = Literal["raise", "skip", "skip_file"]
+OnError = Literal["raise", "skip", "skip_file", "dead_letter"]
 # Every function takes the options of "read". `read_batches` adds "batch", and `ingest` takes all three.
 Scope = Literal["read", "batch", "ingest"]
 
@@ -88,6 +89,14 @@ def _count(least: int) -> Kind:
 
 def _size(least: int) -> Kind:
     return Kind(partial(_checks.integer, least=least), (int, str), "SIZE", _checks.parse_size)
+
+
+def _check_share(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number from 0 to 1, not {value!r}")
+    if not 0 <= float(value) <= 1:
+        raise ValueError(f"{name} must be from 0 to 1, such as 0.05 for 5%, not {value}")
+    return float(value)
 
 
 def _check_compression(name: str, value: Any) -> str:
@@ -216,7 +225,8 @@ class Options:
     on_error: OnError = _row(
         "raise",
         _ON_ERROR,
-        "At damage, or a record that does not fit: raise, skip it, or skip its file's rest.",
+        "At damage, or a record that does not fit: raise, skip it, skip its file's rest, or (only in ingest)"
+        " store it as a dead letter.",
     )
     max_errors: int | None = _row(None, _count(0), "Stop after more than this many skips.", config=False)
     on_skip: Callable[[Skip], object] | None = _row(
@@ -275,6 +285,12 @@ class Options:
     # Writing to a sink.
     create: bool = _row(
         True, _BOOLEAN, "Begin a destination or state folder that has no commit yet.", "ingest"
+    )
+    max_error_rate: float = _row(
+        0.5,
+        Kind(_check_share, (float,), "SHARE"),
+        "Stop if more than this share of the recent records is skipped or stored as dead letters.",
+        "ingest",
     )
     commit_interval: float | None = _row(
         10.0,

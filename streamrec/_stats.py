@@ -65,6 +65,16 @@ class Stats:
     last_poll_time: float | None = None
     """When a followed source was last listed without failure, as `time.time()` gives it."""
 
+    error_rate: float = 0.0
+    """The share of a job's recent records that were rejected, as `max_error_rate` sees it."""
+    dead_letters: int = 0
+    """Those that have been committed."""
+    dead_letter_kinds: dict[str, int] = field(default_factory=dict)
+    uncommitted_records: int = 0
+    """Read or rejected, and waiting for their commit."""
+    uncommitted_bytes: int = 0
+    uncommitted_since: float | None = None
+    """When the first of those was written, as `time.time()` gives it."""
     rows_written: int = 0
     commits: int = 0
     commit_seconds: float = 0.0

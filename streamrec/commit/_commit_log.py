@@ -18,9 +18,11 @@ import secrets
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
+from streamrec._checks import without_none
 from streamrec._errors import SinkError, printable
+from streamrec.commit import _dead_letters
 from streamrec.commit._commit_log_format import SPOOL_NAME, Intent, LogState, encode, is_publishable
 from streamrec.commit._commit_log_reader import file_name, load, numbers, unlogged_part, visible_parts
 from streamrec.commit._delta_log import DELTA_FORMAT, DeltaLog
@@ -30,6 +32,7 @@ from streamrec.pipeline._cursor import Cursor
 from streamrec.storage._urls import is_url
 
 _logger = logging.getLogger("streamrec")
+NEW_DESTINATIONS = logging.getLogger("streamrec.destinations")
 
 SNAPSHOT_EVERY = 32
 _VANISHED = "this job's last commit is not in the log; is the destination still mounted?"
@@ -50,6 +53,14 @@ class NewFile:
     blank: Callable[[], bytes] | None = None
 
 
+class Enclosure(NamedTuple):
+    """What a job adds to a sink's commit, whatever the format."""
+
+    letters: Sequence[_dead_letters.DeadLetter] = ()
+    replay: Mapping[str, Any] | None = None
+    source: Mapping[str, Any] | None = None
+
+
 class CommitLog:
     """One job's hold on a destination. Methods block; after any failure, `open` must come next."""
 
@@ -59,6 +70,7 @@ class CommitLog:
         self.destination = destination
         self.state = LogState(id=secrets.token_hex(4), format=format)
         self.table = DeltaLog(destination) if format == DELTA_FORMAT else None
+        self.enclosure = Enclosure()  # For the next commit.
         self._lock = lock
         self._may_create = create
         self._was_open = False
@@ -68,7 +80,7 @@ class CommitLog:
 
     def open(self, give_up: threading.Event) -> None:
         """Take the lock, load the log, and finish or clear away what the last writer left."""
-        destination = self.destination
+        destination, self.enclosure = self.destination, Enclosure()
         self._drop_direct()
         self._lock.release()  # First, since on some mounts a folder goes with its last file.
         if not (self._may_create or self._was_open or numbers(destination.names(destination.log_folder))):
@@ -105,8 +117,16 @@ class CommitLog:
             self.destination.in_log(f"{secrets.token_hex(8)}.spool"), scratch_folder
         )
 
-    def commit(self, cursor: Cursor, files: Sequence[NewFile] = (), **changes: Mapping[str, Any]) -> None:
-        """Store `cursor` and `files`, and any new `schema`, `columns` and `layout`. `publish` must follow."""
+    def commit(self, cursor: Cursor, files: Sequence[NewFile] = (), **changes: Any) -> None:
+        """Store `cursor`, `files`, the enclosure, and any new `schema`, `columns` and `layout`.
+
+        `publish` must follow.
+        """
+        (letters, replay, source), self.enclosure = self.enclosure, Enclosure()
+        changes |= without_none(replay=replay, source=source)
+        if letters:
+            files = [*files, self._letter_file(letters)]
+            changes["letter_files"] = self.state.letter_files + 1
         intents, parts = [], self.state.parts
         for file in files:
             path = file.path
@@ -125,6 +145,7 @@ class CommitLog:
         if (
             self.destination.keeps_deleted
             and len(files) == 1
+            and replay is None  # It would stand even if the upload were called off.
             and files[0].blank
             and not files[0].spool.closed
         ):
@@ -149,6 +170,12 @@ class CommitLog:
                 raise self._stale("another writer has called off this commit") from error
             self._drop_direct()
         self._confirm()
+
+    def _letter_file(self, letters: Sequence[_dead_letters.DeadLetter]) -> NewFile:
+        with self.new_spool() as spool:
+            spool.write(_dead_letters.encode(letters))
+            spool.finish()
+        return NewFile(spool, _dead_letters.file_path(self.state, self.state.letter_files))
 
     def _store_spools(self, spools: list[Spool]) -> None:
         if spools and self.destination.keeps_deleted and not self._has_warned_of_versions:
@@ -208,7 +235,7 @@ class CommitLog:
             self.state = state
         elif not self._was_open:
             path = printable(destination.path_of(destination.log_folder))
-            _logger.info("%s has no commit: this is a new destination", path)
+            NEW_DESTINATIONS.info("%s has no commit: this is a new destination", path)
 
     def _recover(self, spools: set[str]) -> None:
         """Finish the last commit, or call it off if it was a direct upload that did not arrive."""

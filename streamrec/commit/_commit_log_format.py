@@ -60,8 +60,16 @@ class LogState:
     columns: Mapping[str, Any] = field(default_factory=dict)
     layout: Mapping[str, Any] = field(default_factory=dict)  # How the sink arranges the destination.
     blanks: tuple[int, ...] = ()  # The numbers of the parts whose direct upload was called off.
+    letter_files: int = 0  # How many files of dead letters there have been.
+    replay: Mapping[str, Any] = field(default_factory=dict)  # How far replays have got.
+    source: Mapping[str, Any] = field(default_factory=dict)  # What the job reads, without secrets.
     cursor: Cursor | None = None
     proposed: Cursor | None = None  # It becomes `cursor` if the direct upload in `intents` arrives.
+
+    @property
+    def replayed(self) -> int:
+        """How many of the first files of dead letters have been replayed."""
+        return int(self.replay.get("letter_files", 0))
 
     def part_name(self, number: int) -> str:
         return f"part-{number:010d}-{self.id}.{self.format}"
@@ -85,7 +93,7 @@ def encode(state: LogState, since: LogState) -> bytes:
         "intents": list(map(_intent_fields, state.intents)),
         "columns": {name: form for name, form in state.columns.items() if since.columns.get(name) != form},
     }
-    for name in ("schema", "layout", "blanks"):
+    for name in ("schema", "layout", "blanks", "letter_files", "replay", "source"):
         if getattr(state, name) != getattr(since, name):
             fields[name] = getattr(state, name)
     cursor = state.cursor if state.proposed is None else state.proposed
@@ -124,7 +132,11 @@ def decode(data: bytes, since: LogState, entries: int, *, with_cursor: bool = Tr
             columns={**since.columns, **fields["columns"]},
             layout=_typed(fields.get("layout", dict(since.layout)), dict),
             blanks=tuple(_typed(number, int) for number in fields.get("blanks", since.blanks)),
+            letter_files=_typed(fields.get("letter_files", since.letter_files), int),
+            replay=_typed(fields.get("replay", dict(since.replay)), dict),
+            source=_typed(fields.get("source", dict(since.source)), dict),
         )
+        _typed(state.replay.get("letter_files", 0), int)
         intents = fields["intents"]
         if fields["version"] == 1:  # Each of its intents is one of the last parts.
             numbered = enumerate(intents, state.parts - len(intents))

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from streamrec._errors import SinkError, printable
+from streamrec.commit import _dead_letters
 from streamrec.commit._commit_log_format import PART_NAME, LogState, Torn, Unusable, decode
 from streamrec.commit._delta_log import DeltaLog
 from streamrec.commit._destination import LOG_FOLDER, Destination, open_destination
@@ -138,6 +139,28 @@ def committed_parts(
         if ours and path not in waiting and number not in state.blanks:
             paths.append(beside(destination.location, destination.path_of(path)))
     return paths
+
+
+def dead_letters(
+    dest: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None
+) -> list[_dead_letters.DeadLetter]:
+    """The records that jobs into a destination or `state=` folder have rejected, and no replay has stored.
+
+    It blocks, and is safe while a job writes. Of a Delta table it gives those of every writer.
+    """
+    return list(each_dead_letter(open_destination(dest, storage_options)))
+
+
+def each_dead_letter(destination: Destination) -> Iterator[_dead_letters.DeadLetter]:
+    names = destination.names(_dead_letters.FOLDER)  # First, so that the log knows every file of the listing.
+    others = writers(destination) if names and destination.log_folder == LOG_FOLDER else []
+    for log in (destination, *map(destination.for_writer, others)) if names else ():
+        state = load(log, with_cursor=False).state
+        waiting = unpublished(log, state)
+        for number in _dead_letters.stored_numbers(names, state):
+            path = _dead_letters.file_path(state, number)
+            if number >= state.replayed and path not in waiting:
+                yield from _dead_letters.read_file(log, path)
 
 
 def stored_cursor(

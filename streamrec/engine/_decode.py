@@ -164,7 +164,8 @@ def find_bad_rows(
     """A user's function has raised `error` on `count` records. Give the good ones, and those at fault.
 
     They are found by halving. A failure that no single record causes is the function's own, and is raised. So
-    is one that every record of a batch causes.
+    is one that every record of a batch causes, except with dead letters, which keep the records and leave it
+    to `max_error_rate`.
     """
     misfits: list[Misfit] = []
     suspects: list[tuple[int, int, Exception | None]] = [(0, count, error)]
@@ -179,8 +180,10 @@ def find_bad_rows(
         if stop - start > 1:
             middle = (start + stop) // 2
             suspects += [(middle, stop, None), (start, middle, None)]
+        elif type(failure) is DecodeError:  # The function says itself that the record does not fit.
+            misfits.append(Misfit(start, failure.feature, failure.reason))
         else:
             misfits.append(Misfit(start, None, f"{what} raised {failure!r}", DecodeError, cause=failure))
-    if not misfits or len(misfits) == count > 1:
+    if not misfits or (len(misfits) == count > 1 and options.on_error != "dead_letter"):
         raise error
     return np.delete(np.arange(count), rows_of(misfits)), misfits

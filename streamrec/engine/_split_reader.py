@@ -362,20 +362,31 @@ class SplitReader:
         self._suspect = None
         if self._must_overlap:
             raise self._changed()
-        if isinstance(item, Skip) and options.skips_records:
+        is_cut = isinstance(error, TruncatedError)
+        if options.on_error == "dead_letter" and is_cut and split.entry.location is not None:
+            # A later run reads the record if it is completed, so it must not be a dead letter as well.
+            _log.warning("%s", error)
+            self._reader.stats.unfinished[split.entry.path] = offset
+            self._end(Ending("unfinished", frames.input.position))
+        elif options.on_error == "dead_letter" and (is_cut or not isinstance(item, Skip) or item.end is None):
+            self._quarantine(error)
+        elif isinstance(item, Skip) and options.skips_records:
             report = item if item.start >= split.start and split.phase == 0 else None  # By one shard only.
-            if item.end is None or (split.is_tracked and isinstance(error, TruncatedError)):
+            if item.end is None or (split.is_tracked and is_cut):
                 # The place stays before a cut record, so that a later run reads it if it was completed.
                 self._move(self._place, was_walking, report)
                 self._end(Ending("done", frames.input.position))
             else:
                 self._move(self._place.after_gap(*frames.position), was_walking, report)
         elif options.on_error == "skip_file":
-            last = quarantined(split, self._place, error)
-            self._end(last.ending or Ending("quarantined"), last)
+            self._quarantine(error)
         else:
             raise error
         return True
+
+    def _quarantine(self, error: Error) -> None:
+        last = quarantined(self._split, self._place, error)
+        self._end(last.ending or Ending("quarantined"), last)
 
     def _note_cleared(self) -> None:
         if self._suspect is not None and not (self._has_ended and self._suspect >= self._split.settled):

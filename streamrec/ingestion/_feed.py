@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import glob
+import os
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import Any
 
@@ -39,12 +41,28 @@ class BatchSource(ABC):
         """Whether files written to `destination` would be read as input. Blocking."""
         return False
 
+    def _keep_kinds(self, kinds: Mapping[str, str]) -> None:
+        """Learn the dtypes of the destination's columns, before the next `_feed`."""
+        return None
+
+    def _whereabouts(self) -> dict[str, Any] | None:
+        """What `streamrec status` needs to list this source again, as JSON without secrets."""
+        return None
+
 
 class RecordSource(BatchSource):
     def __init__(self, source: object, decoder: DecoderLike, options: Options) -> None:
         self._source = options.make_source(source, late_shards=True)  # A later run reads them.
         self._decoder = make_decoder(decoder)
+        self._options = options
+        self._kinds: Mapping[str, str] = {}
         self._latest: BatchStream | None = None
+
+    def reading(self, source: object, options: Options) -> RecordSource:
+        """Other files, decoded in the same way."""
+        other = RecordSource(source, self._decoder, options)
+        other._kinds = self._kinds
+        return other
 
     @property
     def _replayable(self) -> bool:  # type: ignore[override]
@@ -55,8 +73,25 @@ class RecordSource(BatchSource):
 
     def _feed(self, resume: Cursor | None, stats: Stats, options: Options) -> BatchStream:
         options = dataclasses.replace(options, resume=resume, stats=stats)
-        self._latest = BatchStream(self._source, options, self._decoder, sink_kinds={})
+        self._latest = BatchStream(self._source, options, self._decoder, sink_kinds=self._kinds)
         return self._latest
 
     def _would_list(self, destination: str) -> bool:
         return self._source.would_list(destination, SAMPLE_PARTS)
+
+    def _keep_kinds(self, kinds: Mapping[str, str]) -> None:
+        if self._options.transform is None:  # What a transform gave says nothing of what it was given.
+            self._kinds = kinds
+
+    def _whereabouts(self) -> dict[str, Any] | None:
+        if not self._source.followable:
+            return None
+        folder = os.getcwd()
+        paths = [
+            part.path
+            if part.remote
+            else os.path.join(glob.escape(folder) if part.is_pattern else folder, part.path)
+            for part in self._source.paths
+        ]
+        chosen = {name: getattr(self._options, name) for name in ("include", "exclude", "shard")}
+        return {"paths": paths, **{name: list(value) for name, value in chosen.items() if value is not None}}

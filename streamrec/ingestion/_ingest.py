@@ -10,6 +10,7 @@ import inspect
 import os
 import threading
 from collections.abc import Awaitable, Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 from streamrec._options import OnError, Options, takes_options
@@ -21,6 +22,7 @@ from streamrec.decode._batch import Batch
 from streamrec.decode._choose import DecoderLike
 from streamrec.ingestion._feed import BatchSource, RecordSource
 from streamrec.ingestion._ingest_job import Job, StopEvent
+from streamrec.ingestion._replay import Replay, ReplayJob
 from streamrec.ingestion._sink import LoggedSink, Sink, as_sink, is_async
 from streamrec.ingestion._state import SinkWithState
 from streamrec.pipeline._cursor import Cursor
@@ -42,6 +44,7 @@ async def ingest(
     start_from_storage_options: Mapping[str, Any] | None = None,
     stop: StopEvent | None = None,
     create: bool = True,
+    max_error_rate: float = 0.5,
     commit_interval: float | None = 10.0,
     sink_timeout: float | None = 300.0,
     sink_retries: int | None = 8,
@@ -87,8 +90,8 @@ async def ingest(
     """Stream `source` into `sink`, from where the sink's last commit ended, and return the job's stats.
 
     `source`, `decoder` and the options for reading are those of `read_batches`, but a job cannot `shuffle`.
-    A `checkpoint.Source` is a source too. An error of the source is raised after every good record before
-    it has been committed.
+    A `checkpoint.Source` or a `Replay` is a source too. An error of the source is raised after every good
+    record before it has been committed.
 
     Args:
         state: A folder or URL that keeps the cursor for a sink that does not store it.
@@ -106,6 +109,11 @@ async def ingest(
             "ingest cannot shuffle, since a later run must find the files that are new: ingest in order, and"
             " shuffle when you read"
         )
+    if options.on_error == "dead_letter" and options.drop_remainder:
+        raise ValueError("on_error='dead_letter' accounts for every record, so leave out drop_remainder")
+    is_replay = isinstance(source, Replay)
+    if is_replay:
+        options.create = False
     if not isinstance(state, str | os.PathLike | None):
         raise TypeError(f"state must be a folder or URL, not {type(state).__name__}")
     if stop is not None and not is_async(getattr(stop, "wait", None)):  # A thread's would block the loop.
@@ -129,6 +137,10 @@ async def ingest(
     elif state is not None:
         output = open_destination(state, state_storage_options)
         sink = SinkWithState(sink, output, create=options.create)
+    if output is None and (is_replay or options.on_error == "dead_letter"):
+        raise ValueError(
+            "dead letters are kept in a built-in sink's destination, or else in state=: give one"
+        )
     if state is None and state_storage_options is not None:
         raise ValueError(
             "state_storage_options goes with state; a built-in sink takes its own storage_options"
@@ -138,6 +150,9 @@ async def ingest(
         old: Destination | Cursor | None = open_destination(origin, reach)
     else:
         old = origin
+    make_job: Callable[..., Job] = Job
+    if isinstance(source, Replay):
+        make_job, source = partial(ReplayJob, file=source._file), []
     if not isinstance(source, BatchSource):
         source = RecordSource(source, decoder, options)
     elif decoder is not None:
@@ -146,7 +161,7 @@ async def ingest(
     async def first_cursor() -> Cursor | None:
         return await final_cursor(old) if isinstance(old, Destination) else old
 
-    job = Job(
+    job = make_job(
         source=source,
         sink=sink,
         name=name,
@@ -179,6 +194,7 @@ def ingest_blocking(
     start_from_storage_options: Mapping[str, Any] | None = None,
     stop: threading.Event | None = None,
     create: bool = True,
+    max_error_rate: float = 0.5,
     commit_interval: float | None = 10.0,
     sink_timeout: float | None = 300.0,
     sink_retries: int | None = 8,

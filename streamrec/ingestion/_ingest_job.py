@@ -8,14 +8,16 @@ import itertools
 import logging
 import math
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import anyio
 
 from streamrec._errors import SinkError, printable
 from streamrec._threads import io_pool
+from streamrec.commit._commit_log import Enclosure
+from streamrec.ingestion._rejects import ErrorRateExceeded, Rejects, letter_of
 from streamrec.ingestion._sink import BatchRefused, Sink, SinkContext
 from streamrec.pipeline._cursor import Cursor
 from streamrec.storage._retry import backoff
@@ -24,13 +26,16 @@ from streamrec.storage._urls import display
 if TYPE_CHECKING:
     from streamrec._options import Options
     from streamrec._stats import Stats
+    from streamrec.commit._dead_letters import DeadLetter
     from streamrec.decode._batch import Batch
     from streamrec.ingestion._feed import BatchSource
+    from streamrec.records._frames import Skip
 
 _T = TypeVar("_T")
 _logger = logging.getLogger("streamrec")
 
 CLEANUP_SECONDS = 2.0  # For each of abort and close, once the job is cancelled.
+LETTER_BYTES = 16 << 20  # Dead letters wait in memory, so this many bring their commit forward.
 
 
 class StopEvent(Protocol):
@@ -53,6 +58,15 @@ class _Uncommitted:
     rows: int = 0
     batches: int = 0
     due: float = math.inf
+    accepted: int = 0
+    rejected: int = 0
+    letters: list[DeadLetter] = field(default_factory=list)
+    letter_bytes: int = 0
+    replay: Mapping[str, Any] | None = None
+
+    def add_letters(self, letters: list[DeadLetter]) -> None:
+        self.letters += letters
+        self.letter_bytes += sum(len(each.payload or b"") + len(each.reason) + 256 for each in letters)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -75,6 +89,7 @@ class Job:
     _batches_per_commit: float = math.inf
     _has_read: bool = False
     _needs_abort: bool = False
+    _counted: tuple[int, int] = (0, 0)  # The stats' records and bytes, as of the latest batch.
     _waiting: anyio.CancelScope = field(default_factory=anyio.CancelScope)
 
     async def run(self) -> None:
@@ -124,13 +139,22 @@ class Job:
         if opening.cancelled_caught:
             return
         self._reopened(stored)
-        resume = await self.first_cursor() if self._committed is None else self._committed
-        failure = None
-        async with self.source._feed(resume, self.stats, self.options) as batches:
+        self.source._keep_kinds(self.sink._stored_kinds())
+        await self._read(await self.first_cursor() if self._committed is None else self._committed)
+
+    async def _read(self, resume: Cursor | None) -> None:
+        failure, rejects = None, Rejects(self.options)
+        async with self.source._feed(
+            resume, self.stats, replace(self.options, on_skip=rejects.note)
+        ) as batches:
             try:
-                await self._pump(batches, resume)
+                await self._pump(batches, resume, rejects)
             except Exception as error:
                 failure = error
+        if isinstance(failure, ErrorRateExceeded) and not rejects.allows(
+            self._uncommitted.rejected, self._uncommitted.accepted
+        ):
+            raise failure  # With a commit, each new start would get a little further into the bad records.
         if isinstance(failure, _SinkFailed):
             if not isinstance(failure.error, BatchRefused):
                 raise failure
@@ -155,51 +179,90 @@ class Job:
             if stored == self._uncommitted.cursor:  # Only the answer to the commit was lost.
                 self._count_commit()
             self._committed = stored
-        self._uncommitted = _Uncommitted()
+        self._clear_uncommitted()
         if not self._has_read:  # Otherwise only a commit shows that it works: a full disk opens well.
             self.stats.storage_errors.pop(self.name, None)
 
-    async def _pump(self, batches: AsyncIterator[Batch], resume: Cursor | None) -> None:
+    async def _pump(self, batches: AsyncIterator[Batch], resume: Cursor | None, rejects: Rejects) -> None:
+        self._start_counting()
         while not self._stopped():
             batch = None
             self._has_read = True
             with self._until_stop(self._uncommitted.due):
                 batch = await anext(batches, None)
                 if batch is None:
+                    rejects.take(0)  # Those among a remainder that was dropped.
                     if self._uncommitted.cursor is None:  # So that `start_from` is stored in any case.
                         self._uncommitted.cursor = self._committed or resume
                     return
             if batch is not None:
-                await self._write(batch)
-            if (
-                anyio.current_time() >= self._uncommitted.due
-                or self._uncommitted.batches >= self._batches_per_commit
-                or (batch is not None and batch.num_rows and self.sink.wants_commit())
-            ):
+                cursor = batch.cursor
+                await self._write(batch, rejects, self.options)
+                self._uncommitted.cursor = cursor
+            if self._is_commit_due(has_written=batch is not None and batch.num_rows > 0):
                 await self._commit()
 
-    async def _write(self, batch: Batch) -> None:
-        uncommitted, cursor, rows = self._uncommitted, batch.cursor, batch.num_rows
-        if uncommitted.cursor is None and self.commit_interval is not None:
+    def _is_commit_due(self, *, has_written: bool) -> bool:
+        return (
+            anyio.current_time() >= self._uncommitted.due
+            or self._uncommitted.batches >= self._batches_per_commit
+            or self._uncommitted.letter_bytes >= LETTER_BYTES
+            or (has_written and self.sink.wants_commit())
+        )
+
+    def _start_counting(self) -> None:
+        self._counted = self.stats.records, self.stats.bytes
+
+    async def _write(
+        self,
+        batch: Batch,
+        rejects: Rejects,
+        options: Options,
+        to_letter: Callable[[Skip], DeadLetter] = letter_of,
+    ) -> None:
+        """Hand on a batch, and keep the dead letters among its records for the same commit."""
+        uncommitted, stats, rows = self._uncommitted, self.stats, batch.num_rows
+        accepted, nbytes = stats.records - self._counted[0], stats.bytes - self._counted[1]
+        self._start_counting()
+        try:
+            skips = rejects.take(accepted)
+        finally:
+            stats.error_rate = rejects.rate
+        if uncommitted.due == math.inf and self.commit_interval is not None:
             uncommitted.due = anyio.current_time() + self.commit_interval
         if rows:
             self._needs_abort = True
             await self._call("write", self.sink.write, batch)
             uncommitted.rows += rows
             uncommitted.batches += 1
-        uncommitted.cursor = cursor
+        if options.on_error == "dead_letter":
+            uncommitted.add_letters(list(map(to_letter, skips)))
+        uncommitted.accepted += accepted
+        uncommitted.rejected += len(skips)
+        stats.uncommitted_records = uncommitted.accepted + uncommitted.rejected
+        stats.uncommitted_bytes += nbytes + sum((skip.end or skip.start) - skip.start for skip in skips)
+        if stats.uncommitted_records and stats.uncommitted_since is None:
+            stats.uncommitted_since = time.time()
+
+    def _clear_uncommitted(self) -> None:
+        self._uncommitted, stats = _Uncommitted(), self.stats
+        stats.uncommitted_records, stats.uncommitted_bytes, stats.uncommitted_since = 0, 0, None
 
     async def _commit(self) -> None:
-        cursor = self._uncommitted.cursor
-        if cursor is not None and (self._uncommitted.rows or cursor != self._committed):
+        uncommitted, cursor = self._uncommitted, self._uncommitted.cursor
+        has_news = uncommitted.rows or uncommitted.letters or uncommitted.replay
+        if cursor is not None and (has_news or cursor != self._committed):
             self._needs_abort = True
             started = time.monotonic()
+            if (thread := self.sink._log_thread()) is not None:
+                source = self.source._whereabouts()
+                thread.log.enclosure = Enclosure(uncommitted.letters, uncommitted.replay, source)
             await self._call("commit", self.sink.commit, cursor)
             self.stats.commit_seconds += time.monotonic() - started
             self._needs_abort = False
             self._committed = cursor
             self._count_commit()
-        self._uncommitted = _Uncommitted()
+        self._clear_uncommitted()
 
     def _count_commit(self) -> None:
         self.stats.commits += 1
@@ -208,6 +271,13 @@ class Job:
         self.stats.storage_errors.pop(self.name, None)
         self._failures = 0
         self._batches_per_commit *= 2
+        if letters := self._uncommitted.letters:
+            self.stats.dead_letters += len(letters)
+            for letter in letters:
+                self.stats.dead_letter_kinds[letter.kind] = (
+                    self.stats.dead_letter_kinds.get(letter.kind, 0) + 1
+                )
+            _logger.warning("dead letters in this commit: %d. The first is %s", len(letters), letters[0])
 
     def _pause_after(self, error: Exception) -> float:
         """Seconds to wait before replaying. Raises if there is to be no replay."""

@@ -15,6 +15,7 @@ from streamrec.storage._retry import is_retryable
 if TYPE_CHECKING:
     from streamrec._options import Options
     from streamrec.commit._destination import Destination
+    from streamrec.commit._log_thread import LogThread
     from streamrec.decode._batch import Batch
     from streamrec.pipeline._cursor import Cursor
 
@@ -76,6 +77,14 @@ class Sink(ABC):
         if isinstance(error, RetryableError | TimeoutError | ConnectionError):
             return True
         return isinstance(error, OSError) and is_retryable(error)
+
+    def _log_thread(self) -> LogThread | None:
+        """The commit log of an open sink, if it has one of ours."""
+        return None
+
+    def _stored_kinds(self) -> Mapping[str, str]:
+        """The dtypes of the columns that an open sink has stored, where it knows them."""
+        return {}
 
 
 class LoggedSink(Sink):

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from streamrec.commit._destination import Destination
 from streamrec.commit._log_thread import LogThread
+from streamrec.commit._promise import promise, settle_promise
 from streamrec.ingestion._sink import Sink, SinkContext
 
 if TYPE_CHECKING:
@@ -25,14 +26,23 @@ class SinkWithState(Sink):
     async def open(self, context: SinkContext) -> Cursor | None:
         await self._use_log(self._thread.open())
         own = await self._sink.open(context)
+        await self._use_log(self._thread.run(settle_promise, self._thread.log, own))
         return self._thread.log.state.cursor if own is None else own
 
     async def write(self, batch: Batch) -> None:
         await self._sink.write(batch)
 
     async def commit(self, cursor: Cursor) -> None:
+        log = self._thread.log
+        stores_cursor = getattr(self._sink.open, "__func__", None) is not Sink.open
+        is_promised = stores_cursor and bool(log.enclosure.letters) and log.enclosure.replay is None
+        if is_promised:
+            await self._use_log(self._thread.run(promise, log, cursor))
         await self._sink.commit(cursor)
-        await self._use_log(self._thread.run(self._thread.log.commit, cursor))
+        await self._use_log(self._thread.run(log.commit, cursor))
+        await self._use_log(self._thread.run(log.publish))
+        if is_promised:
+            await self._use_log(self._thread.run(settle_promise, log, None))
 
     async def abort(self) -> None:
         await self._sink.abort()
@@ -50,6 +60,9 @@ class SinkWithState(Sink):
         if error is self._log_failure:
             return super().is_retryable(error) or self._thread.log.is_outage(error)
         return self._sink.is_retryable(error)
+
+    def _log_thread(self) -> LogThread:
+        return self._thread
 
     async def _use_log(self, call: Awaitable[None]) -> None:
         try:

@@ -38,6 +38,8 @@ class SourceStream(Stream[_T]):
     def __init__(
         self, source: Source, options: Options, *, is_tracked: bool = False, runs_user_code: bool = False
     ) -> None:
+        if options.on_error == "dead_letter" and not is_tracked:
+            raise ValueError("only ingest has a place for dead letters: use on_error='skip' with on_skip")
         stats = source.stats = options.stats or Stats()
         self._scheduler = Scheduler(options, stats, runs_user_code=runs_user_code)
         super().__init__(self._scheduler)

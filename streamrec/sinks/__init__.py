@@ -1,6 +1,7 @@
 """Built-in sinks. Each writes `part-*` files and a commit log, and gets every record exactly once."""
 
-from streamrec.commit._commit_log_reader import committed_parts, stored_cursor
+from streamrec.commit._commit_log_reader import committed_parts, dead_letters, stored_cursor
+from streamrec.commit._dead_letters import DeadLetter
 from streamrec.sinks._delta import Delta
 from streamrec.sinks._parquet import Parquet, arrow_schema
 from streamrec.sinks._safetensors import Safetensors
@@ -8,6 +9,6 @@ from streamrec.sinks._safetensors_layout import read_safetensors
 from streamrec.sinks._tfrecord import TFRecord
 
 __all__ = [
-    "Delta", "Parquet", "Safetensors", "TFRecord", "arrow_schema", "committed_parts", "read_safetensors",
-    "stored_cursor",
+    "DeadLetter", "Delta", "Parquet", "Safetensors", "TFRecord", "arrow_schema", "committed_parts",
+    "dead_letters", "read_safetensors", "stored_cursor",
 ]  # fmt: skip

@@ -69,12 +69,6 @@ class Drafts:
                 self._begin(partition, rows)
             self._open[partition][1].add(rows)
 
-    def attach(self, path: str, content: bytes) -> None:
-        spool = self._log.new_spool(self._spool_dir)
-        self.files.append(NewFile(spool, path))
-        spool.write(content)
-        spool.finish()
-
     def take(self) -> list[NewFile]:
         """End every part, and hand over the files. The log may name them, so only it may remove them."""
         for partition in list(self._open):

@@ -11,7 +11,7 @@ from urllib.parse import quote, unquote
 
 import numpy as np
 
-from streamrec._errors import LimitError
+from streamrec._errors import DecodeError, LimitError
 from streamrec._options import Options
 from streamrec.decode._batch import Batch
 from streamrec.decode._columns import Column, Masked, Strings, is_untyped
@@ -25,6 +25,10 @@ MAX_PARTITIONS = 10_000  # In one chunk of rows. More is surely a column that wa
 _MAX_FOLDER_NAME = 255
 
 Partition = tuple[tuple[str, str | None], ...]  # Each name, with its value as text.
+
+
+class _BadValue(BatchRefused):
+    """A column could be a partition's, but for the value of some row."""
 
 
 def folder_of(partition: Partition) -> str:
@@ -57,6 +61,30 @@ class Partitioning:
             return options
         transform = partial(_with_folder_columns, names, options.transform, options.provenance)
         return dataclasses.replace(options, provenance=True, transform=transform)
+
+    def rejecting_values(self, options: Options) -> Options:
+        """Options under which a record that no folder can take is a dead letter, and stops nothing."""
+        if not self.names or options.on_error != "dead_letter":
+            return options
+        return dataclasses.replace(options, transform=partial(self._with_good_values, options.transform))
+
+    def _with_good_values(
+        self, transform: Callable[[Batch], Mapping[str, Any]] | None, batch: Batch
+    ) -> Mapping[str, Any]:
+        returned = transform(batch) if transform else batch
+        try:
+            columns = returned if isinstance(returned, Batch) else Batch(returned)
+        except (TypeError, ValueError):
+            return returned  # The reader says what is wrong with it.
+        for name in self.names:
+            try:
+                if columns.num_rows and name in columns and not is_untyped(columns[name]):
+                    self._key_column(name, columns[name])
+            except _BadValue as error:
+                raise DecodeError(error.reason, feature=name) from None
+            except BatchRefused:
+                break  # No one record is at fault, so `admit` stops the job.
+        return columns
 
     def admit(self, batch: Batch, known: Mapping[str, Form]) -> Batch:
         """`batch` with one plain value a row in each partition column. Raises BatchRefused."""
@@ -103,28 +131,30 @@ class Partitioning:
         if pa.types.is_large_list(values.type) or pa.types.is_fixed_size_list(values.type):
             lengths = pc.list_value_length(values).fill_null(0).to_numpy()
             if lengths.max() > 1:
-                raise self._refusal(name, f"has {lengths.max()} values in one row")
+                raise self._refusal(name, f"has {lengths.max()} values in one row", _BadValue)
             values = values.flatten().take(pa.array(np.cumsum(lengths) - 1, mask=lengths == 0))
         if pa.types.is_large_binary(values.type):
             try:
                 values = values.cast(pa.large_string())
             except pa.ArrowInvalid:
-                raise self._refusal(name, "has bytes that are not UTF-8") from None
+                raise self._refusal(name, "has bytes that are not UTF-8", _BadValue) from None
         if pa.types.is_large_string(values.type):
             for value in values.unique().drop_null().to_pylist():
                 if value == NULL or not (value or self._takes_empty):
-                    raise self._refusal(name, f"has the value {value!r}, which would be read back as null")
+                    problem = f"has the value {value!r}, which would be read back as null"
+                    raise self._refusal(name, problem, _BadValue)
                 if len(folder_of(((name, value),))) > _MAX_FOLDER_NAME:
-                    raise self._refusal(name, f"has a value too long for a folder's name, {value[:40]!r}...")
+                    problem = f"has a value too long for a folder's name, {value[:40]!r}..."
+                    raise self._refusal(name, problem, _BadValue)
         elif not any(
             is_kind(values.type) for is_kind in (pa.types.is_integer, pa.types.is_boolean, pa.types.is_date)
         ):
             raise self._refusal(name, f"is {form_of(column)}, and not an integer, boolean, date or text")
         return as_column(values)
 
-    def _refusal(self, name: str, problem: str) -> BatchRefused:
+    def _refusal(self, name: str, problem: str, kind: type[BatchRefused] = BatchRefused) -> BatchRefused:
         reason = f"partition_by: {name!r} {problem}. A transform can make a column to partition by"
-        return BatchRefused(reason, path=self._path)
+        return kind(reason, path=self._path)
 
 
 def _arrow(column: Column) -> Any:

@@ -28,7 +28,14 @@ from streamrec.pipeline._cursor import Cursor
 from streamrec.sinks._drafts import Drafts, PartEncoder
 from streamrec.sinks._forms import Form
 from streamrec.sinks._partitions import Partition, Partitioning
-from streamrec.sinks._schema import ColumnSet, check_schema, declared_columns, join_rows, stored_forms
+from streamrec.sinks._schema import (
+    ColumnSet,
+    check_schema,
+    declared_columns,
+    join_rows,
+    stored_forms,
+    stored_kinds,
+)
 from streamrec.storage._urls import checked_location
 
 PART_SIZE = 256 << 20
@@ -148,16 +155,16 @@ class PartSink(LoggedSink):
 
     def _begin_job(self, options: Options, schema: Mapping[str, Any] | None, *, has_origin: bool) -> Options:
         self._may_create = options.create
-        return (
-            options
-            if schema is None
-            else self._partitioning.reading_folders(options, declared_columns(schema))
-        )
+        if schema is None:
+            return options
+        options = self._partitioning.reading_folders(options, declared_columns(schema))
+        return self._partitioning.rejecting_values(options)
 
-    async def _attach(self, path: str, content: bytes) -> None:
-        """Add a file to the coming commit, at a new `path` under the destination."""
-        job = self._open_job()
-        await job.thread.run(job.drafts.attach, path, content)
+    def _log_thread(self) -> LogThread:
+        return self._open_job().thread
+
+    def _stored_kinds(self) -> dict[str, str]:
+        return stored_kinds(self._open_job().columns.forms)
 
     def _open_job(self) -> _Job:
         if self._job is None:

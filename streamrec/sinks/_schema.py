@@ -30,6 +30,16 @@ def stored_forms(state: LogState, path: str) -> dict[str, Form]:
         raise SinkError(f"its commit log has a malformed column ({error!r})", path=path) from error
 
 
+def stored_kinds(forms: Mapping[str, Form]) -> dict[str, str]:
+    """The dtype of each column's values, with "bytes" for text too."""
+    kinds = {}
+    for name, form in forms.items():
+        while form.values is not None:
+            form = form.values
+        kinds[name] = "bytes" if form.dtype is None else form.dtype.name
+    return kinds
+
+
 def check_schema(stored: Mapping[str, Any], schema: Mapping[str, Any], path: str) -> None:
     """Raise SinkError unless `schema` is `stored` with features added or made optional."""
     if differences := list(_differences(stored, schema)):

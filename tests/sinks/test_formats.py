@@ -200,9 +200,13 @@ async def test_a_feature_that_changes_kind_is_refused_after_the_good_rows(format
     append(source, [1])
     append(tmp_path / "in.tfrecord", [2], score=0.5)
     for _ in range(2):
-        with pytest.raises(sr.SinkError, match="'score' was ragged int64 and is now ragged float32"):
+        with pytest.raises(
+            sr.DecodeError, match=r"record 2 .* 'score': expected int64 values, found float32"
+        ):
             await sr.ingest(source, make_sink(format, dest), batch_size=1)
         assert [row["id"] for row in rows_in(format, dest)] == [[0], [1]]
+    with pytest.raises(sr.SinkError, match="'score' was ragged int64 and is now ragged float32"):
+        await sr.ingest(source, make_sink(format, dest), transform=lambda batch: batch)
 
 
 @pytest.mark.parametrize(

@@ -155,18 +155,14 @@ async def test_a_log_that_is_behind_its_partitions_is_refused(sink_class, source
         await job()
 
 
-async def test_a_crash_at_each_step_of_a_commit_of_partitions_and_another_file(
+async def test_a_crash_at_each_step_of_a_commit_of_partitions_and_dead_letters(
     sink_class, tmp_path, monkeypatch
 ):
-    class WithNotes(sink_class):
-        async def write(self, batch):
-            await super().write(batch)
-            await self._attach(f"_notes/{batch['id'][0]}.txt", b"note")
-
     def job():
-        return sr.ingest(source, WithNotes(dest, partition_by="key"), FEATURES, transform=keyed("ab"))
+        sink = sink_class(dest, partition_by="key")
+        return sr.ingest(source, sink, FEATURES, transform=keyed("ab"), on_error="dead_letter")
 
-    faults, source = Faults(monkeypatch), append(tmp_path / "in.tfrecord", range(4))
+    faults, source = Faults(monkeypatch), append(tmp_path / "in.tfrecord", [0, 1, b"bad", 2, 3])
     for number in itertools.count(step=2):
         dest = tmp_path / str(number)
         hit = faults.fail_step(number, crash=True)
@@ -178,7 +174,7 @@ async def test_a_crash_at_each_step_of_a_commit_of_partitions_and_another_file(
             await job()
         faults.fail_step(-1, crash=False)
         assert rows_of(dest) == [{"id": n, "key": "ab"[n % 2]} for n in range(4)], hit
-        assert (dest / "_notes/0.txt").read_bytes() == b"note" and not log_files(dest, "*.spool")
+        assert len(sr.sinks.dead_letters(dest)) == 1 and not log_files(dest, "*.spool")
         if not hit:
             break
     assert number > 40
