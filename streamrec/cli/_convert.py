@@ -109,7 +109,7 @@ def convert(
         _check(staging, target.cuts.shards or 1, targets, force)
     with unwinding_on_sigterm(), staging:
         with source.records(staging.spool_dir, counts=(target.cuts.shards or 1) > 1) as (chunks, total):
-            counts = write_drafts(chunks, staging, total)
+            counts = write_drafts(chunks, staging, total, options.get("workers"))
         others = _check(staging, len(counts), targets, force)
         staging.publish(list(counts))
     if others:

@@ -51,6 +51,7 @@ class RecordWriter:
     """
 
     _closed = True  # Until `__init__` has accepted its arguments.
+    _workers = 1  # More are only for a writer that is itself on no worker thread, since it waits for them.
 
     def __init__(
         self,
@@ -295,7 +296,7 @@ class RecordWriter:
             if not self._draft:
                 _index.remove_index(self._path)
         assert self._file is not None
-        return FrameOutput(self._file, self._codec, self._level, indexed=self._indexed)
+        return FrameOutput(self._file, self._codec, self._level, indexed=self._indexed, workers=self._workers)
 
 
 def _draft_for(path: str) -> Draft | ObjectDraft | None:

@@ -51,6 +51,11 @@ class Staging(ABC):
         """Whether this machine sees the hidden folder."""
         return True
 
+    def _writer_at(self, path: str, workers: int) -> RecordWriter:
+        writer = RecordWriter(path, self._codec, level=self._level)
+        writer._workers = workers
+        return writer
+
     @abstractmethod
     def names(self) -> Iterable[str]:
         """The names in the target's folder."""
@@ -60,8 +65,8 @@ class Staging(ABC):
         """Make the hidden folder, and those above it."""
 
     @abstractmethod
-    def writer(self, draft: str) -> AbstractContextManager[RecordWriter]:
-        """A writer for a new file in the hidden folder."""
+    def writer(self, draft: str, workers: int = 1) -> AbstractContextManager[RecordWriter]:
+        """A writer for a new file in the hidden folder, which compresses on `workers` threads."""
 
     @abstractmethod
     def publish(self, drafts: Sequence[str]) -> None:
@@ -105,8 +110,8 @@ class _InFolder(Staging):
         except OSError as error:
             raise OSError(error.errno, error.strerror, self._folder) from None
 
-    def writer(self, draft: str) -> RecordWriter:
-        return RecordWriter(os.path.join(self._hidden, draft), self._codec, level=self._level)
+    def writer(self, draft: str, workers: int = 1) -> RecordWriter:
+        return self._writer_at(os.path.join(self._hidden, draft), workers)
 
     def publish(self, drafts: Sequence[str]) -> None:
         pairs = [
@@ -144,12 +149,12 @@ class _InBucket(Staging):
         """An object store has no folders."""
 
     @contextlib.contextmanager
-    def writer(self, draft: str) -> Iterator[RecordWriter]:
+    def writer(self, draft: str, workers: int = 1) -> Iterator[RecordWriter]:
         from streamrec.commit._destination_bucket import MAX_PART_SIZE
         from streamrec.storage._upload import upload
 
         with tempfile.TemporaryDirectory(prefix="streamrec-", dir=self.spool_dir) as folder:
-            with RecordWriter(path := os.path.join(folder, draft), self._codec, level=self._level) as writer:
+            with self._writer_at(path := os.path.join(folder, draft), workers) as writer:
                 yield writer
             if os.path.getsize(path) > MAX_PART_SIZE:
                 reason = "a file in an object store holds at most 5 GiB; write more shards"

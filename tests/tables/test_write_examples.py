@@ -11,6 +11,7 @@ import pytest
 import streamrec as sr
 from streamrec import _proto
 from streamrec.tables import _examples
+from tests.support.commands import run
 from tests.support.mock_bucket import bucket  # noqa: F401
 
 COLUMNS = {
@@ -238,3 +239,14 @@ def test_shards_in_a_bucket_appear_together(bucket):  # noqa: F811
     assert bucket.objects == before
     sr.write_examples({"id": [7]}, f"{bucket.url}/t@1.gz", remove_other_shards=True)
     assert sorted(bucket.objects) == ["out/.t-00000-of-00001.gz.srindex", "out/t-00000-of-00001.gz"]
+
+
+def test_compressing_on_several_threads_writes_the_same_bytes(tmp_path):
+    random = np.random.default_rng(0)
+    records = [random.bytes(size) for size in [300_000] * 20 + [9 << 20] + [300_000] * 9]
+    with sr.RecordWriter(tmp_path / "alone.gz", "gzip") as writer:
+        writer.write_many(records)
+    run("convert", tmp_path / "alone.gz", "--to", tmp_path / "together.gz", "--workers", 3)
+    assert (tmp_path / "together.gz").read_bytes() == (tmp_path / "alone.gz").read_bytes()
+    with sr.RecordFile(tmp_path / "together.gz") as file:
+        assert [file[number] for number in (29, 20, 7)] == [records[29], records[20], records[7]]
