@@ -37,6 +37,8 @@ from .decode._specs import VarLen as VarLen
 from .decode._tensor_proto import array_to_tensor as array_to_tensor
 from .decode._tensor_proto import tensor_to_array as tensor_to_array
 from .decode._tensors import Tensors as Tensors
+from .decode._views import Reshaped as Reshaped
+from .decode._views import Unsigned as Unsigned
 from .ingestion._ingest import ingest as ingest
 from .ingestion._ingest import ingest_blocking as ingest_blocking
 from .ingestion._replay import Replay as Replay

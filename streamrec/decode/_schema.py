@@ -12,12 +12,16 @@ from typing import Any
 from streamrec.decode._decoder import Decoder, Payloads
 from streamrec.decode._nested import Nested, Sparse
 from streamrec.decode._specs import REQUIRED, Fixed, Nullable, Raw, Serialized, Spec, VarLen, parameters
+from streamrec.decode._views import Reshaped, Unsigned
 from streamrec.storage._urls import checked_location
 
 SCHEMA_VERSION = 1
 MAX_SCHEMA_SIZE = 64 << 20
 
-_SPECS = {kind.__name__: kind for kind in (Fixed, Nullable, VarLen, Raw, Serialized, Nested, Sparse)}
+_SPECS = {
+    kind.__name__: kind
+    for kind in (Fixed, Nullable, VarLen, Raw, Serialized, Nested, Sparse, Reshaped, Unsigned)
+}
 _DECODERS = {
     "example": ("features",),
     "sequence_example": ("features", "sequence"),
@@ -138,6 +142,8 @@ def _spec_from_json(entry: Any) -> Spec:
     arguments = {key: entry[key] for key in keys if key in entry}
     if spec_type in (VarLen, Nested) and isinstance(entry["dtype"], dict):
         arguments["dtype"] = _spec_from_json(entry["dtype"])
+    if spec_type is Unsigned:
+        arguments["signed"] = _spec_from_json(entry["signed"])
     if "default" in arguments:
         arguments["default"] = _default_from_json(entry["default"], VarLen(entry["dtype"])._kind == "float")
     return spec_type(**arguments)
