@@ -18,9 +18,12 @@ TESTS = [
     "tests/decode/test_sequence.py",
     "tests/fuzz/test_targets.py",
 ]
-# The twin and the other fuzz targets have nothing to sanitize. This build recycles no memory, and
+# The twin, the sinks and the other fuzz targets have nothing to sanitize. This build recycles no memory, and
 # the sanitizer's own allocator can deadlock in a forked child.
-SELECTION = "not (python or recycled or forking) and (not test_targets or example or kernel_ or protobuf)"
+SELECTION = (
+    "not (python or recycled or forking or sink or protoc)"
+    " and (not test_targets or example or kernel_ or protobuf)"
+)
 IS_SANITIZED = (
     "import pathlib; from streamrec._kernel._compiled import _parser; path = pathlib.Path(_parser.__file__);"
     "assert path.is_relative_to(pathlib.Path.cwd()) and b'__asan_init' in path.read_bytes(), path"
