@@ -53,13 +53,24 @@ class WriterLock:
                 raise SinkError(f"{reason} from repeating records. {advice}", path=self._destination.path)
             _logger.warning("%s: %s that was only frozen", printable(self._destination.path), reason)
         folder = None if sys.platform == "win32" else self._destination.local_folder()
-        if folder is None or not self._flock(folder) or self._lease_only:
+        if folder is None or not self._flock(folder, shared=self._lease_only) or self._lease_only:
             self._lease.acquire(give_up)
         elif self._lease.exists():  # Its holder may be on a machine that mounts this disk.
             self._lease.acquire(give_up)
             self._lease.release()
         else:
             self.is_certain = True
+
+    def check_free(self) -> None:
+        """Raise SinkError if a writer is running. Any number of callers may ask at once."""
+        folder = None if sys.platform == "win32" else self._destination.local_folder()
+        try:
+            if folder is not None:
+                self._flock(folder, shared=True)
+            if self._lease.exists():
+                self._lease.acquire(threading.Event())
+        finally:
+            self.release()
 
     def check(self) -> None:
         """Raise a retryable OSError if another writer may have come in."""
@@ -80,12 +91,12 @@ class WriterLock:
             os.close(descriptor)
         self._lease.release()
 
-    def _flock(self, folder: str) -> bool:
+    def _flock(self, folder: str, *, shared: bool) -> bool:
         descriptor = os.open(folder, os.O_RDONLY)
         _locked_descriptors.add(descriptor)
         try:
             # Writers with leases settle it among themselves, and must only keep out those without.
-            fcntl.flock(descriptor, (fcntl.LOCK_SH if self._lease_only else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+            fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
         except OSError as error:
             _locked_descriptors.discard(descriptor)
             os.close(descriptor)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import collections
+import itertools
+import random
 import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
@@ -11,6 +13,7 @@ from typing import TYPE_CHECKING, TypeVar
 from streamrec._errors import SinkError
 from streamrec._threads import call_into, io_pool
 from streamrec.commit._commit_log import CommitLog
+from streamrec.commit._commit_log_format import LogState
 from streamrec.commit._commit_log_reader import load, unpublished
 from streamrec.commit._delta_log import DELTA_FORMAT
 from streamrec.commit._destination import Destination
@@ -22,6 +25,8 @@ if TYPE_CHECKING:
 _T = TypeVar("_T")
 
 LEASE_TIMEOUT = 30.0
+_LOCK_ATTEMPTS = 5
+_LOCK_PAUSE_SECONDS = 0.5
 
 
 class LogThread:
@@ -80,6 +85,26 @@ class LogThread:
 
 async def final_cursor(destination: Destination) -> Cursor:
     """Where the job into an old destination stopped, once every record before that is visible there."""
+    for attempt in itertools.count(1):
+        try:
+            state = await _final_state(destination)
+            break
+        except SinkError as error:
+            if not error.reason.startswith("another writer"):
+                raise
+            if attempt == _LOCK_ATTEMPTS:
+                reason = f"its job still runs ({error.reason}): stop it, or both would get the next records"
+                raise SinkError(reason, path=destination.path) from None
+        # The new shards of a job all come here at once, and each may hold the lock for a moment.
+        await asyncio.sleep(random.uniform(0, _LOCK_PAUSE_SECONDS))
+    if state.cursor is None:
+        raise SinkError("it has no commit to start from", path=destination.path)
+    return state.cursor
+
+
+async def _final_state(destination: Destination) -> LogState:
+    if await io_pool.run(destination.names, destination.log_folder):
+        await io_pool.run(WriterLock(destination, "unfenced", LEASE_TIMEOUT).check_free)
     state = (await io_pool.run(load, destination)).state
     if await io_pool.run(unpublished, destination, state) or (state.intents and state.format == DELTA_FORMAT):
         # Its job died inside a commit, and will not be run again to finish it.
@@ -89,6 +114,4 @@ async def final_cursor(destination: Destination) -> Cursor:
         finally:
             await thread.close()
         state = thread.log.state
-    if state.cursor is None:
-        raise SinkError("it has no commit to start from", path=destination.path)
-    return state.cursor
+    return state

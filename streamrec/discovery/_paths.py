@@ -52,7 +52,7 @@ class PathSource:
         self.remote = is_url(text)
         self._filters = include, exclude
         self._selectors: dict[tuple[str, ...], Selector] = {}
-        self._anchor: int | None = None
+        self._base: str | None = None  # The folder that names start from, if not the source's own.
 
         parts = (text.rstrip("/") or text).split("/")
         first = 3 if self.remote else 0  # After the scheme and the bucket.
@@ -60,21 +60,31 @@ class PathSource:
         is_plain = is_http(text) or magic or len(parts) <= first
         self._shards = None if is_plain else _SHARD_SPEC.fullmatch(parts[-1])
         split = magic[0] if magic else max(len(parts) - 1, first)
-        self._fixed_root = beside(text, "/".join(parts[:split]) or ("/" if text.startswith("/") else ""))
+        self.fixed_root = beside(text, "/".join(parts[:split]) or ("/" if text.startswith("/") else ""))
         self._glob = tuple(part for part in parts[split:] if part not in ("", ".")) if magic else ()
         self.is_pattern = bool(self._glob or self._shards)
         self._names_start = ""
 
     def root_components(self) -> list[str]:
         """The folder that holds all of this source, whatever it turns out to be."""
-        return self._components(self._fixed_root)
+        return self._components(self.fixed_root)
 
     def anchor(self, depth: int) -> None:
         """Name files from the folder that is `depth` components deep, and not from the source's own."""
-        self._anchor = depth
-        self._names_start = "/".join(
-            self._components(self._fixed_root if self.is_pattern else self.text)[depth:]
-        )
+        self.name_from("".join(f"{component}/" for component in self.root_components()[:depth]))
+
+    def name_from(self, base: str) -> None:
+        """Name files by their paths from `base`, which is a folder as `folder_of` gives it."""
+        self._base = base
+        self._names_start = path_from(base, self.own_folder()).rstrip("/")
+
+    def folder_of(self, location: str) -> str:
+        """A location as an absolute path, or a URL without secrets, that ends in a slash."""
+        return "/".join([*self._components(location), ""])
+
+    def own_folder(self) -> str:
+        """What a pattern's files lie under. For any other source it is the source, even if that is a file."""
+        return self.folder_of(self.fixed_root if self.is_pattern else self.text)
 
     def may_hold(self, name: str) -> bool:
         return name.startswith(self._names_start)
@@ -85,12 +95,13 @@ class PathSource:
     def _tree(self, root: str, pattern: tuple[str, ...]) -> Tree:
         if pattern not in self._selectors:
             self._selectors[pattern] = Selector(pattern, *self._filters)
-        above = [] if self._anchor is None else self._components(root)[self._anchor :]
-        return Tree(root, self._selectors[pattern], "".join(f"{component}/" for component in above))
+        prefix = "" if self._base is None else path_from(self._base, self.folder_of(root))
+        return Tree(root, self._selectors[pattern], prefix)
 
     def file_name(self) -> str:
         """The name of this source if it is one file."""
-        return "/".join(self._components(self.text)[-1 if self._anchor is None else self._anchor :])
+        name = "" if self._base is None else path_from(self._base, self.folder_of(self.text))[:-1]
+        return name or self._components(self.text)[-1]
 
     def resolve(self) -> Entry | Tree:
         """The one file that this is, or the tree to walk, which may be empty. Blocking."""
@@ -100,8 +111,8 @@ class PathSource:
         if not self.is_pattern or backend.is_folder(self.text):
             return self._tree(self.text, ())
         if self._shards:
-            return self._tree(self._fixed_root, (self._shard_name(glob.escape, "[0-9]" * 5 + "*"),))
-        return self._tree(self._fixed_root, self._glob)
+            return self._tree(self.fixed_root, (self._shard_name(glob.escape, "[0-9]" * 5 + "*"),))
+        return self._tree(self.fixed_root, self._glob)
 
     def listing(
         self, tree: Tree, *, missing_ok: bool, partial_ok: bool
@@ -153,7 +164,7 @@ class PathSource:
         for number in range(int(self._shards["count"])):
             name = self._shard_name(str, f"{number:05}")
             if name not in by_name:
-                path = os.path.join(display(self._fixed_root), name)
+                path = os.path.join(display(self.fixed_root), name)
                 raise missing_shard(path, f"{self._shards[0]} has only {len(entries)} of its shards")
             shards.append(by_name[name])
         return shards
@@ -171,6 +182,14 @@ class PathSource:
         if not self.remote:
             folders += _linked_folders(Folder.root(tree.root, tree.selector), target)
         return any(tree.selector.takes_path(folder + name) for folder in folders for name in names)
+
+
+def path_from(folder: str, path: str) -> str:
+    """The way from `folder`, which ends in a slash, to `path`. Both are absolute."""
+    up = ""
+    while not path.startswith(folder):
+        folder, up = folder[: folder.rfind("/", 0, -1) + 1], up + "../"
+    return up + path[len(folder) :]
 
 
 def _linked_folders(folder: Folder, target: str) -> Iterator[str]:

@@ -33,6 +33,12 @@ def local_version(status: os.stat_result) -> str:
     return f"{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}-{status.st_ino}"
 
 
+def changed_at(entry: Entry) -> float:
+    """When the file got its content and its name. Copying tools set the mtime back, but cannot the ctime."""
+    ctime = 0 if entry.device is None else int(entry.version.split("-")[-2]) / 1e9
+    return max(entry.mtime or 0, ctime)
+
+
 def local_entry(path: str, name: str, status: os.stat_result) -> Entry:
     return Entry(
         path,
