@@ -56,6 +56,8 @@ from .records._frames import Skip as Skip
 from .records._record_file import RecordFile as RecordFile
 from .records._record_file import write_index as write_index
 from .records._writer import RecordWriter as RecordWriter
+from .tables._read import infer_schema as infer_schema
+from .tables._read import read_table as read_table
 from .tables._write import write_examples as write_examples
 
 __version__: str

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import streamrec
+from streamrec._options import Options
 from streamrec.cli._options import FOLLOWING, Sources, reader_flags
 from streamrec.cli._output import counted, emit, emit_json, emit_table, note
 from streamrec.cli._progress import reading_progress
@@ -15,9 +16,6 @@ from streamrec.cli._protobuf import FieldsFlag, MessageFlag, ProtoFlag, protobuf
 
 if TYPE_CHECKING:
     from streamrec.decode._infer import FeatureSurvey, Origin, Survey
-
-_GROUP_BYTES = 1 << 20
-_GROUP_RECORDS = 2048
 
 
 @reader_flags(without=(*FOLLOWING, "limit"))
@@ -36,13 +34,14 @@ def schema(
     """List the features, with their types, lengths and missing counts, and the spec that reads them."""
     from streamrec.decode._choose import make_decoder
     from streamrec.decode._schema import schema_document
+    from streamrec.tables._read import survey_records
 
     protobuf = protobuf_from(proto, message, fields)
     if proto is not None:
         report_columns(sources, {**options, "limit": sample}, protobuf, proto, as_json)
         return
     with reading_progress("Scanning", options["stats"]):
-        survey = _survey(sources, {**options, "limit": sample})
+        survey = survey_records(sources, Options.among({**options, "limit": sample}))
     sampled = survey.records == sample
     decoder = survey.decoder()
     if as_json:
@@ -61,24 +60,6 @@ def schema(
     for name, seen in (*survey.features().items(), *survey.sequences().items()):
         if len(seen.dtypes) > 1:
             note(f"warning: feature {name!r} differs in kind, so no spec fits: {_origins(seen.dtypes)}")
-
-
-def _survey(sources: list[str], options: dict[str, Any]) -> Survey:
-    from streamrec.decode._infer import Survey
-
-    survey = Survey()
-    group: list[bytes] = []
-    path, size = "", 0
-    with streamrec.read_records(sources, **options) as stream:
-        for record in stream:
-            if group and (size > _GROUP_BYTES or len(group) == _GROUP_RECORDS or record.path != path):
-                survey.add(streamrec.Bytes(group), path)
-                group, size = [], 0
-            group.append(record.data)
-            path, size = record.path, size + len(group[-1])
-    if group:
-        survey.add(streamrec.Bytes(group), path)
-    return survey
 
 
 def _origins(found: dict[str, Origin]) -> str:

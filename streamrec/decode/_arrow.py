@@ -30,7 +30,7 @@ def to_arrow_array(column: Column, nulls: Any = None) -> Any:
         bitmap = None if column.valid.all() else pa.py_buffer(np.packbits(column.valid, bitorder="little"))
         return to_arrow_array(column.values, bitmap)
     if isinstance(column, Ragged):
-        return _lists(to_arrow_array(column.values), column.row_splits, nulls)
+        return list_array(to_arrow_array(column.values), column.row_splits, nulls)
     if isinstance(column, Arrays):
         return _tensors(column, nulls)
     flat_nulls = nulls if len(column.shape) == 1 else None
@@ -65,11 +65,11 @@ def _shaped(array: Any, shape: tuple[int, ...], nulls: Any) -> Any:
         if shape[axis]:
             array = pa.Array.from_buffers(pa.list_(array.type, shape[axis]), rows, [bitmap], children=[array])
         else:  # Parquet cannot store a fixed size of zero.
-            array = _lists(array, np.zeros(rows + 1, np.int64), bitmap)
+            array = list_array(array, np.zeros(rows + 1, np.int64), bitmap)
     return array
 
 
-def _lists(values: Any, splits: NDArray[np.int64], nulls: Any = None) -> Any:
+def list_array(values: Any, splits: NDArray[np.int64], nulls: Any = None) -> Any:
     buffers = [nulls, pa.py_buffer(np.ascontiguousarray(splits))]
     return pa.Array.from_buffers(pa.large_list(values.type), len(splits) - 1, buffers, children=[values])
 
@@ -81,7 +81,7 @@ def _struct(fields: dict[str, Any], rows: int, nulls: Any) -> Any:
 
 def _tensors(column: Arrays, nulls: Any) -> Any:
     sizes = np.array([size for array in column for size in array.shape], np.int64)
-    shapes = _lists(pa.array(sizes), splits_of([array.ndim for array in column]))
+    shapes = list_array(pa.array(sizes), splits_of([array.ndim for array in column]))
     if column.dtype is not None:
         flat = np.concatenate([np.empty(0, column.dtype), *(array.ravel() for array in column)])
         values: Column = flat
@@ -89,7 +89,7 @@ def _tensors(column: Arrays, nulls: Any) -> Any:
             flat.dtype.kind in "OSU"
         ):  # Bytes for text too, since rows with no values do not say which they hold.
             values = Bytes(item.encode() if isinstance(item, str) else item for item in flat.tolist())
-        data = _lists(to_arrow_array(values), splits_of([array.size for array in column]))
+        data = list_array(to_arrow_array(values), splits_of([array.size for array in column]))
         return _struct({"shape": shapes, "data": data}, len(column), nulls)
     # Rows may differ in dtype, so each names its own, and holds its values as bytes.
     is_text = [array.dtype.kind in "OSU" for array in column]

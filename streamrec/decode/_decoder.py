@@ -80,6 +80,7 @@ class Decoder(ABC):
     # be decoded in one call. It is not so where the records of a batch share a limit or choose the columns.
     _is_rowwise: bool = False
     _learns_kinds: bool = False
+    _has_file_columns: bool = False
 
     @abstractmethod
     def _decode(self, payloads: Bytes) -> dict[str, Column]:
@@ -110,6 +111,10 @@ class Decoder(ABC):
             crowded.row = int(kept[crowded.row])
             raise
         return Fitted(columns, misfits, records)
+
+    def _file_columns(self, names: list[str]) -> dict[str, Column]:
+        """Columns that follow from a record's file, with a row for each name. Names start at the source."""
+        return {}
 
     def _for_read(self, kinds: Mapping[str, str]) -> Decoder:
         """The decoder for one read. `kinds` has the stored dtypes of columns that its destination knows."""

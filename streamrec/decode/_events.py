@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import posixpath
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,12 +37,14 @@ class EventRow(NamedTuple):
 class Events(MessageDecoder[list[EventRow]]):
     """Each record is a TensorBoard event. It gives a row for each summary value, and at least one.
 
-    The columns are `wall_time`, `step`, `kind`, `tag` and `plugin`, and the nullable `value` (a scalar,
-    however it was written), `tensor`, `data` (the bytes of anything else, such as an image or a graph) and
-    `plugin_data` (what the writer stored for the plugin, such as hyperparameters).
+    The columns are `run` (the file's folder within the source), `wall_time`, `step`, `kind`, `tag` and
+    `plugin`, and the nullable `value` (a scalar, however it was written), `tensor`, `data` (the bytes of
+    anything else, such as an image or a graph) and `plugin_data` (what the writer stored for the plugin,
+    such as hyperparameters).
     """
 
     _one_row_per_record = False
+    _has_file_columns = True
 
     def __init__(self, *, max_tensor_size: int = MAX_TENSOR_SIZE) -> None:
         super().__init__(max_tensor_size)
@@ -74,6 +77,10 @@ class Events(MessageDecoder[list[EventRow]]):
         }
         counts = np.array([len(event) for event in events], np.int64)
         return columns, np.repeat(np.arange(len(events), dtype=np.int64), counts)
+
+    def _file_columns(self, names: list[str]) -> dict[str, Column]:
+        # A file that is listed twice has "//2" after its name.
+        return {"run": Strings(posixpath.dirname(name.partition("//")[0]) or "." for name in names)}
 
     def _describe(self) -> dict[str, Any]:
         return {"decoder": "events", "features": None}

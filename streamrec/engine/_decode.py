@@ -16,12 +16,15 @@ from numpy.typing import NDArray
 
 from streamrec._errors import DecodeError, Error
 from streamrec._options import Options
-from streamrec.decode._columns import Column, Strings
+from streamrec.decode._columns import Column, Strings, take_rows
 from streamrec.decode._decoder import Decoder, Fitted, Misfit, UnknownKinds, rows_of
 from streamrec.engine._bundle import Bundle, Step
 from streamrec.engine._cut import Cut
 from streamrec.records._frames import Skip
 from streamrec.records._header import FRAME_OVERHEAD
+from streamrec.storage._entry import Entry
+
+_NO_ROWS = np.empty(0, np.int64)
 
 
 @dataclass(slots=True)
@@ -83,8 +86,8 @@ class Decoding:
             bundle = without_misfits(bundle, misfits, quarantine=self._quarantines)
         if misfits:
             bounds = sorted(set(bounds) - {0})
-        if self._options.provenance and bounds:
-            columns = self._with_provenance(columns, bundle, records)
+        if bounds:
+            columns = self._with_origins(columns, bundle, records)
         nbytes = sum([column.nbytes for column in columns.values()])
         return [
             Decoded(columns, bounds, bundle.progress, bundle if self._keeps_going else None, error, nbytes)
@@ -93,7 +96,11 @@ class Decoding:
     def columns_of(self, bundle: Bundle) -> dict[str, Column]:
         """Decode records again that are known to fit."""
         columns, _, records = self.decoder._decode_fitting(bundle.payloads, False)
-        return self._with_provenance(columns, bundle, records) if self._options.provenance else columns
+        return self._with_origins(columns, bundle, records)
+
+    def empty_columns(self) -> dict[str, Column]:
+        """The columns of no records."""
+        return self.columns_of(Bundle.of())
 
     def _fit(self, bundle: Bundle) -> Fitted:
         decoder, payloads = self.decoder, bundle.payloads
@@ -110,27 +117,39 @@ class Decoding:
         good, misfits = find_bad_rows(attempt, len(payloads), failure, "the decoding function", self._options)
         return attempt(good)._replace(misfits=misfits) if len(good) else Fitted({}, misfits)
 
-    def _with_provenance(
+    def _with_origins(
         self, columns: dict[str, Column], bundle: Bundle, records: NDArray[np.int64] | None
     ) -> dict[str, Column]:
+        """Add the columns that say where each row came from: the decoder's own, and those of `provenance`."""
+        if not (self._options.provenance or self.decoder._has_file_columns):
+            return columns
         if records is None and not self.decoder._one_row_per_record:
             raise ValueError("provenance=True needs a decoder that gives one row for each payload")
+        steps = [step for step in bundle.progress if step.rows]
+        entries: list[Entry] = []
+        numbers = [_NO_ROWS]
+        for step in steps:
+            its_entries, which = step.entries()
+            numbers.append(which + len(entries))
+            entries += its_entries
+        rows = slice(None) if records is None else records
+        files = np.concatenate(numbers)[rows]
+        of_files = self.decoder._file_columns([_as_text(entry.name) for entry in entries])
+        columns = {name: take_rows(column, files) for name, column in of_files.items()} | columns
+        if not self._options.provenance:
+            return columns
         if clash := columns.keys() & {"_path", "_offset"}:
             raise ValueError(
                 f"provenance=True adds the column {min(clash)!r}, which the records already have"
             )
-        steps = [step for step in bundle.progress if step.rows]
-        paths: list[str] = []
-        numbers = []
-        for step in steps:
-            its_paths, which = step.paths()
-            numbers.append(which + len(paths))
-            paths += its_paths
-        # A name that is not UTF-8 would not fit a column of strings.
-        names = Strings(os.fsencode(path).decode(errors="backslashreplace") for path in paths)
-        rows = slice(None) if records is None else records
-        offsets = np.concatenate([step.offsets() for step in steps])
-        return {**columns, "_path": names.take(np.concatenate(numbers)[rows]), "_offset": offsets[rows]}
+        paths = Strings(_as_text(entry.path) for entry in entries)
+        offsets = np.concatenate([_NO_ROWS, *(step.offsets() for step in steps)])
+        return {**columns, "_path": paths.take(files), "_offset": offsets[rows]}
+
+
+def _as_text(path: str) -> str:
+    """A name that is not UTF-8 would not fit a column of strings."""
+    return os.fsencode(path).decode(errors="backslashreplace")
 
 
 def skip_of(bundle: Bundle, misfit: Misfit) -> Skip:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from streamrec._options import OnError, Options, takes_options
 from streamrec._stats import Stats
@@ -14,16 +14,22 @@ from streamrec.decode._choose import DecoderLike, make_decoder
 from streamrec.decode._decoder import Decoder
 from streamrec.discovery._source import Source
 from streamrec.engine._batch import Delivery
+from streamrec.engine._decode import Decoding
 from streamrec.pipeline._cursor import Cursor
 from streamrec.pipeline._source_stream import SourceStream, cursor_at
 from streamrec.records._frames import Skip
 from streamrec.stages import _read
+
+if TYPE_CHECKING:
+    from streamrec.decode._arrow_rows import ArrowExport
 
 _SINK_BATCHES_IN_MEMORY = 16
 
 
 class BatchStream(SourceStream[Batch]):
     """What `read_batches` returns. Use it with `async with` and `async for`, or `with` and `for`."""
+
+    _arrow_export: ArrowExport | None = None
 
     def __init__(
         self,
@@ -41,6 +47,23 @@ class BatchStream(SourceStream[Batch]):
         runs_user_code = options.transform is not None or decoder._runs_user_code
         super().__init__(source, options, is_tracked=self._is_for_sink, runs_user_code=runs_user_code)
         self._decoder = decoder._for_read(sink_kinds or {})
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        """Give the batches to pyarrow, Polars or DuckDB. The first batch fixes the schema."""
+        from streamrec.decode._arrow_rows import ArrowExport
+
+        if self._arrow_export is None:
+            if self._has_ended:
+                raise RuntimeError("a stream can be read only once: make a new one")
+            self._arrow_export = ArrowExport(iter(self), self._no_rows)
+        return self._arrow_export.capsule(requested_schema)
+
+    def _no_rows(self) -> Batch:
+        """A batch of no rows, with the columns that are known without calling a user's function."""
+        options = self._plan.options
+        if options.transform is not None or self._decoder._runs_user_code:
+            return Batch({}, 0)
+        return Batch(Decoding(self._decoder, options).empty_columns(), 0)
 
     @property
     def _is_replayable(self) -> bool:

@@ -127,9 +127,9 @@ class Progress:
         starts = np.concatenate(([self.before.offset], self.footers[: self.rows.stop, 0]))
         return starts[self.rows.start : self.rows.stop : self.rows.step]
 
-    def paths(self) -> tuple[list[str], NDArray[np.int64]]:
+    def entries(self) -> tuple[list[Entry], NDArray[np.int64]]:
         """The files, and which of them each row is from."""
-        return [self.split.entry.path], np.zeros(len(self.rows), np.int64)
+        return [self.split.entry], np.zeros(len(self.rows), np.int64)
 
     def locate(self, row: int) -> tuple[str, int, int | None]:
         """A row's path, offset and index."""

@@ -145,20 +145,25 @@ def read_tfrecords(
 
 
 def _read_piece(piece: Piece, decoder: Any, options: dict[str, Any]) -> Iterator[pa.Table]:
-    locations = [entry.location for entry in piece.entries]
-    _require_unchanged(piece.entries)
-    with streamrec.read_batches(locations, decoder, shard=piece.shard, **options) as batches:
+    with streamrec.read_batches(
+        _listed_again(piece.entries), decoder, shard=piece.shard, **options
+    ) as batches:
         for batch in batches:
             if batch.num_rows:
                 yield pa.Table.from_batches([batch.to_arrow()])
-    _require_unchanged(piece.entries)
+    _listed_again(piece.entries)
 
 
-def _require_unchanged(entries: list[Entry]) -> None:
-    """Retries, and the other shards of a file, are right only if they all read the same bytes."""
-    for listed, now in zip(entries, Source([e.location for e in entries]).list_blocking(), strict=True):
+def _listed_again(entries: list[Entry]) -> list[Entry]:
+    """The files as this node sees them, under the driver's names. They must not have changed.
+
+    Retries, and the other shards of a file, are right only if they all read the same bytes.
+    """
+    pairs = list(zip(entries, Source([e.location for e in entries]).list_blocking(), strict=True))
+    for listed, now in pairs:
         # Not a local file's whole version: its inode may differ between nodes.
         same_time = abs((listed.mtime or 0) - (now.mtime or 0)) < 1e-3
         same = listed.version == now.version if is_url(str(listed.location)) else same_time
         if listed.size != now.size or not same:
             raise OSError(errno.ESTALE, "the file has changed since the Dataset listed it", listed.path)
+    return [now._replace(name=listed.name) for listed, now in pairs]

@@ -27,6 +27,7 @@ from streamrec.plan._shuffled import ShuffledPlan, ShuffleState
 from streamrec.plan._split import Progress
 from streamrec.records._frames import Skip
 from streamrec.records._header import FRAME_OVERHEAD
+from streamrec.storage._entry import Entry
 
 _LEAST_ROW_BYTES = 64  # Tiny records count as this much, which bounds a window's tables.
 _NO_ROWS = range(0)
@@ -84,9 +85,9 @@ class Draw:
         offsets: NDArray[np.int64] = np.concatenate(tables)[starts[which] + numbers - window.firsts[runs]]
         return offsets
 
-    def paths(self) -> tuple[list[str], NDArray[np.int64]]:
+    def entries(self) -> tuple[list[Entry], NDArray[np.int64]]:
         used, which = np.unique(self.window.origins(self.rows)[0], return_inverse=True)
-        return [self.window.runs[run].split.entry.path for run in used.tolist()], which
+        return [self.window.runs[run].split.entry for run in used.tolist()], which
 
     def locate(self, row: int) -> tuple[str, int, int | None]:
         (run,), (number,) = self.window.origins(self.rows[row : row + 1])
