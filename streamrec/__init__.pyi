@@ -23,7 +23,9 @@ from .decode._columns import Ragged as Ragged
 from .decode._columns import Strings as Strings
 from .decode._decoder import Payloads as Payloads
 from .decode._encode import encode_examples as encode_examples
+from .decode._encoded_images import EncodedImages as EncodedImages
 from .decode._events import Events as Events
+from .decode._image import Image as Image
 from .decode._nested import Nested as Nested
 from .decode._nested import Sparse as Sparse
 from .decode._protobuf import Protobuf as Protobuf

@@ -56,6 +56,7 @@ Parser = _chosen.Parser
 MessageParser = _chosen.MessageParser
 survey = _chosen.survey
 encode_examples = _chosen.encode_examples
+resize = _chosen.resize
 
 
 class KernelInfo(NamedTuple):

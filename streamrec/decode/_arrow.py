@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from streamrec._extras import needs_extra
 from streamrec.decode._bytes import splits_of
 from streamrec.decode._columns import Arrays, Bytes, Column, Masked, Ragged, Strings, widened
+from streamrec.decode._encoded_images import EncodedImages
 
 with needs_extra("arrow", "Converting to Arrow"):
     import pyarrow as pa
@@ -33,6 +34,8 @@ def to_arrow_array(column: Column, nulls: Any = None) -> Any:
         return list_array(to_arrow_array(column.values), column.row_splits, nulls)
     if isinstance(column, Arrays):
         return _tensors(column, nulls)
+    if isinstance(column, EncodedImages):
+        return to_arrow_array(column._decoded(), nulls)
     flat_nulls = nulls if len(column.shape) == 1 else None
     if isinstance(column, Bytes):
         data, offsets = column._packed()

@@ -38,7 +38,7 @@ def grouped(splits: NDArray[np.int64], size: int, what: str) -> NDArray[np.int64
 
 
 def reshaped(values: Any, shape: tuple[int, ...]) -> Any:
-    """An array or a `Bytes` in another shape."""
+    """An array, a `Bytes` or `EncodedImages` in another shape."""
     if isinstance(values, Bytes):
         return values._view(values._buffers, values._spans, shape)
     return values.reshape(shape)

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
 from streamrec.decode._bytes import Bytes, Rows, Strings, row_numbers, splits_of
+from streamrec.decode._encoded_images import EncodedImages
 
 __all__ = [
     "UNTYPED", "Arrays", "Bytes", "Column", "Masked", "Ragged", "Rows", "Strings", "coded", "concat_columns",
-    "describe_column", "is_untyped", "take_rows", "widened", "with_nulls",
+    "describe_column", "has_images", "is_untyped", "leaf_of", "take_rows", "widened", "with_nulls",
 ]  # fmt: skip
 
-Column: TypeAlias = "NDArray[Any] | Bytes | Ragged | Masked | Arrays"
+Column: TypeAlias = "NDArray[Any] | Bytes | Ragged | Masked | Arrays | EncodedImages"
 
 UNTYPED = np.dtype(np.float64, metadata={"untyped": True})
 """The dtype of a column that has no value to take a type from. It acts as float64, but binds nothing."""
@@ -226,6 +227,18 @@ def take_rows(column: Column, rows: Rows) -> Any:
     return column.take(rows, axis=0)
 
 
+def leaf_of(column: Column) -> Column:
+    """The column inside any `Ragged` and `Masked`."""
+    while isinstance(column, (Ragged, Masked)):
+        column = column.values
+    return column
+
+
+def has_images(columns: Mapping[str, Column]) -> bool:
+    """Whether any column holds images that are still encoded."""
+    return any(type(c) is not np.ndarray and type(leaf_of(c)) is EncodedImages for c in columns.values())
+
+
 def widened(array: NDArray[Any]) -> NDArray[Any]:
     """An array of one of ml_dtypes' types, which few libraries know, in a plain type that holds it."""
     if array.dtype.type.__module__ == "numpy":
@@ -240,6 +253,8 @@ def describe_column(column: Column) -> str:
         return f"{'ragged' if isinstance(column, Ragged) else 'nullable'} {describe_column(column.values)}"
     if isinstance(column, Arrays):
         return "arrays"
+    if isinstance(column, EncodedImages):
+        return column._describe()
     name = "string" if isinstance(column, Strings) else "bytes" if isinstance(column, Bytes) else column.dtype
     return f"{name} {column.shape[1:]}" if len(column.shape) > 1 else str(name)
 
@@ -258,11 +273,12 @@ def concat_columns(columns: Sequence[Column]) -> Any:
             type(part) is not type(first)
             or (isinstance(first, np.ndarray | Bytes) and part.shape[1:] != first.shape[1:])
             or (isinstance(first, np.ndarray) and part.dtype != first.dtype)
+            or (isinstance(first, EncodedImages) and part._describe() != first._describe())
         ):
             raise ValueError(f"cannot join rows of {describe_column(first)} and of {describe_column(part)}")
     if isinstance(first, np.ndarray):
         return np.concatenate(parts)
-    if isinstance(first, Bytes):
+    if isinstance(first, Bytes | EncodedImages):
         return first._concat(parts)
     if isinstance(first, Ragged):
         splits = splits_of(np.concatenate([part.row_lengths() for part in parts]))

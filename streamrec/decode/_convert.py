@@ -28,6 +28,7 @@ from streamrec.decode._columns import (
     coded,
     with_nulls,
 )
+from streamrec.decode._encoded_images import EncodedImages
 
 
 def as_mapping(table: Any) -> Mapping[Any, Any]:
@@ -77,7 +78,7 @@ def as_column(value: Any) -> Column:
     """
     if type(value) is np.ndarray:
         return _from_array(value)
-    if isinstance(value, Bytes | Arrays):
+    if isinstance(value, Bytes | Arrays | EncodedImages):
         return value
     if isinstance(value, Ragged):
         values, splits = as_column(value.values), value.row_splits

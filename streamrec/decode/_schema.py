@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from streamrec.decode._decoder import Decoder, Payloads
+from streamrec.decode._image import Image
 from streamrec.decode._nested import Nested, Sparse
 from streamrec.decode._specs import REQUIRED, Fixed, Nullable, Raw, Serialized, Spec, VarLen, parameters
 from streamrec.decode._views import Reshaped, Unsigned
@@ -20,7 +21,7 @@ MAX_SCHEMA_SIZE = 64 << 20
 
 _SPECS = {
     kind.__name__: kind
-    for kind in (Fixed, Nullable, VarLen, Raw, Serialized, Nested, Sparse, Reshaped, Unsigned)
+    for kind in (Fixed, Nullable, VarLen, Raw, Serialized, Image, Nested, Sparse, Reshaped, Unsigned)
 }
 _DECODERS = {
     "example": ("features",),

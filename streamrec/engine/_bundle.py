@@ -15,6 +15,7 @@ from streamrec.plan._split import Ending
 from streamrec.records._frames import Skip
 from streamrec.storage._entry import Entry
 
+_NO_ROWS = np.empty(0, np.int64)
 _NO_SPANS = np.empty((0, 3), np.int64)
 _ROW_BYTES = 40  # A record's span and footer.
 _STEP_BYTES = 1024  # Roughly what the objects of a step take, so that bundles without records count too.
@@ -112,6 +113,21 @@ class Bundle:
                 progress.append(step.cut(max(start - first, 0), min(stop, after) - first))
             first = after
         return Bundle(self.buffers, self.spans[start:stop], progress)
+
+    def entries(self) -> tuple[list[Entry], NDArray[np.int64]]:
+        """Its files, and for each record the number of its file among them."""
+        entries: list[Entry] = []
+        numbers = [_NO_ROWS]
+        for step in self.progress:
+            if step.rows:
+                its_entries, which = step.entries()
+                numbers.append(which + len(entries))
+                entries += its_entries
+        return entries, np.concatenate(numbers)
+
+    def offsets(self) -> NDArray[np.int64]:
+        """Where each record starts in its file."""
+        return np.concatenate([_NO_ROWS, *(step.offsets() for step in self.progress if step.rows)])
 
     def locate(self, row: int) -> tuple[Step, int]:
         """The step that has a row, and the row's number in it."""

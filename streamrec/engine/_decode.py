@@ -16,15 +16,13 @@ from numpy.typing import NDArray
 
 from streamrec._errors import DecodeError, Error
 from streamrec._options import Options
-from streamrec.decode._columns import Column, Strings, take_rows
+from streamrec.decode._columns import Column, Strings, has_images, take_rows
 from streamrec.decode._decoder import Decoder, Fitted, Misfit, UnknownKinds, rows_of
 from streamrec.engine._bundle import Bundle, Step
 from streamrec.engine._cut import Cut
+from streamrec.engine._scheduler import Scheduler
 from streamrec.records._frames import Skip
 from streamrec.records._header import FRAME_OVERHEAD
-from streamrec.storage._entry import Entry
-
-_NO_ROWS = np.empty(0, np.int64)
 
 
 @dataclass(slots=True)
@@ -46,8 +44,12 @@ class Decoded:
 class Decoding:
     """How one read decodes. Any number of workers may call it at once."""
 
-    def __init__(self, decoder: Decoder, options: Options) -> None:
+    def __init__(
+        self, decoder: Decoder, options: Options, scheduler: Scheduler, *, keeps_images_encoded: bool = False
+    ) -> None:
         self.decoder = decoder
+        self._scheduler = scheduler
+        self._keeps_images_encoded = keeps_images_encoded  # For stages, after which they are decoded.
         self._options = options
         self._keeps_going = options.on_error != "raise"
         # A shuffle has no "rest of the file".
@@ -68,7 +70,7 @@ class Decoding:
 
     def _decode(self, bundle: Bundle, bounds: Sequence[int]) -> list[Decoded]:
         try:
-            columns, misfits, records = self._fit(bundle)
+            columns, misfits, records = self._with_images(self._fit(bundle), bundle)
         except UnknownKinds:
             return [Decoded(None, bounds, bundle.progress, bundle)]
         except Misfit as crowded:  # It only clashes with the records before it, so it starts a new batch.
@@ -95,7 +97,7 @@ class Decoding:
 
     def columns_of(self, bundle: Bundle) -> dict[str, Column]:
         """Decode records again that are known to fit."""
-        columns, _, records = self.decoder._decode_fitting(bundle.payloads, False)
+        columns, _, records = self._with_images(self.decoder._decode_fitting(bundle.payloads, False), bundle)
         return self._with_origins(columns, bundle, records)
 
     def empty_columns(self) -> dict[str, Column]:
@@ -117,6 +119,16 @@ class Decoding:
         good, misfits = find_bad_rows(attempt, len(payloads), failure, "the decoding function", self._options)
         return attempt(good)._replace(misfits=misfits) if len(good) else Fitted({}, misfits)
 
+    def _with_images(self, fitted: Fitted, bundle: Bundle) -> Fitted:
+        if not has_images(fitted.columns):
+            return fitted
+        from streamrec.engine._images import with_noted_images, with_pixels
+
+        fitted = with_noted_images(fitted, bundle, self._options)
+        if self._keeps_images_encoded:
+            return fitted
+        return with_pixels(fitted, bundle, self._options, self._scheduler)
+
     def _with_origins(
         self, columns: dict[str, Column], bundle: Bundle, records: NDArray[np.int64] | None
     ) -> dict[str, Column]:
@@ -125,15 +137,9 @@ class Decoding:
             return columns
         if records is None and not self.decoder._one_row_per_record:
             raise ValueError("provenance=True needs a decoder that gives one row for each payload")
-        steps = [step for step in bundle.progress if step.rows]
-        entries: list[Entry] = []
-        numbers = [_NO_ROWS]
-        for step in steps:
-            its_entries, which = step.entries()
-            numbers.append(which + len(entries))
-            entries += its_entries
+        entries, numbers = bundle.entries()
         rows = slice(None) if records is None else records
-        files = np.concatenate(numbers)[rows]
+        files = numbers[rows]
         of_files = self.decoder._file_columns([_as_text(entry.name) for entry in entries])
         columns = {name: take_rows(column, files) for name, column in of_files.items()} | columns
         if not self._options.provenance:
@@ -143,8 +149,7 @@ class Decoding:
                 f"provenance=True adds the column {min(clash)!r}, which the records already have"
             )
         paths = Strings(_as_text(entry.path) for entry in entries)
-        offsets = np.concatenate([_NO_ROWS, *(step.offsets() for step in steps)])
-        return {**columns, "_path": paths.take(files), "_offset": offsets[rows]}
+        return {**columns, "_path": paths.take(files), "_offset": bundle.offsets()[rows]}
 
 
 def _as_text(path: str) -> str:

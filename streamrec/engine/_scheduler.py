@@ -183,6 +183,19 @@ class Scheduler:
         while len(self._results) >= self.depth or (self._results and self._held > self.result_limit):
             await self._room
 
+    # For a task, while it runs on a worker.
+
+    @property
+    def is_stopped(self) -> bool:
+        return self._is_stopped
+
+    def offer(self, stage: StageName, function: Callable[..., None], *args: object) -> None:
+        """Queue a call that nobody awaits, for a worker that has no more urgent task."""
+        with self._lock:
+            if not self._is_stopped:
+                self.run(stage, DECODING, function, *args)
+                self._add_worker()
+
     # For the event loop.
 
     async def serve(self, main: Coroutine[Any, Any, None], start: Callable[[TaskGroup], None]) -> None:

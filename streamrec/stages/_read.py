@@ -33,7 +33,7 @@ _RECORDS_A_RESULT = 1024
 async def read_batches(scheduler: Scheduler, plan: Plan, decoder: Decoder, batch_bytes: int | None) -> None:
     """Put lists of `Delivery` into the scheduler's outbox."""
     options = plan.options
-    decoding = Decoding(decoder, options)
+    decoding = Decoding(decoder, options, scheduler)
     pace = Pace(scheduler, options, runs_user_code=decoder._runs_user_code)
     acceptor = Acceptor(scheduler, plan, decoding)
     is_one_to_one = decoder._one_row_per_record

@@ -14,8 +14,9 @@ from streamrec._adapters import list_files
 from streamrec.decode._batch import Batch
 from streamrec.decode._bytes import row_numbers
 from streamrec.decode._choose import DecoderLike, make_decoder
-from streamrec.decode._columns import Bytes
+from streamrec.decode._columns import Bytes, Column, has_images
 from streamrec.decode._decoder import Misfit
+from streamrec.decode._pixels import Origins, decode_images, with_origins
 from streamrec.records._record_file import RecordFile
 from streamrec.storage._apart import apart
 from streamrec.torch._collate import Sample
@@ -80,7 +81,7 @@ class IndexedDataset(torch.utils.data.Dataset[Any]):
             with copy.copy(self._files[home]) as file:
                 payloads[rows] = np.fromiter(file.take(numbers[rows].tolist()), object, len(rows))
         try:
-            batch = Batch(self._decoder._decode(Bytes(payloads)))
+            batch = Batch(_with_pixels(self._decoder._decode(Bytes(payloads))))
         except Misfit as misfit:
             file, number = self._files[homes[misfit.row]], int(numbers[misfit.row])
             raise misfit.to_error(file.path, file._frame(number)[0], number) from None
@@ -93,3 +94,14 @@ class IndexedDataset(torch.utils.data.Dataset[Any]):
             )
         batch.num_rows = len(numbers)
         return batch
+
+
+def _with_pixels(columns: dict[str, Column]) -> dict[str, Column]:
+    if not has_images(columns):
+        return columns
+    rows = len(next(iter(columns.values())))
+    seeds = torch.randint(2**62, (rows,)).numpy().view(np.uint64)  # As for the batch's seed.
+    columns, broken = decode_images(with_origins(columns, Origins(seeds)))
+    if broken:
+        raise broken[0].misfit
+    return columns

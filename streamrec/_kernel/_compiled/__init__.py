@@ -7,6 +7,7 @@ from ._frames import crc32c, find_header, masked_crc32c, scan_frames, write_fram
 from ._memory import allocate, bytes_kept, keep_more
 from ._messages import MessageParser
 from ._parser import Parser
+from ._resize import resize
 from ._spans import first_invalid_utf8, gather
 from ._survey import survey
 
@@ -26,6 +27,7 @@ __all__ = [
     "masked_crc32c",
     "read_cached",
     "read_ranges",
+    "resize",
     "scan_frames",
     "survey",
     "use_cpu_path",

@@ -1,4 +1,5 @@
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -71,6 +72,14 @@ def write_frames(buffers: Sequence[Buffer], spans: Spans) -> NDArray[np.uint8]:
 
 def first_invalid_utf8(buffers: Sequence[Buffer], spans: Spans) -> int:
     """The first value that is not UTF-8, or -1."""
+
+def resize(
+    image: NDArray[Any], top: int, left: int, height: int, width: int, flip: bool, out: NDArray[Any]
+) -> None:
+    """Scale a window of `image` bilinearly to fill `out`, and mirror it if `flip`.
+
+    Both are contiguous `(height, width, channels)` arrays of uint8, uint16 or float32. Integers are rounded.
+    """
 
 class Parser:
     """Reads Examples, or SequenceExamples. Features come before feature lists in `wanted`. Thread-safe."""

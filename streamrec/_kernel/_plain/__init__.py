@@ -15,6 +15,7 @@ from streamrec._kernel._plain._frames import (
 )
 from streamrec._kernel._plain._messages import MessageParser
 from streamrec._kernel._plain._parser import Parser
+from streamrec._kernel._plain._resize import resize
 from streamrec._kernel._plain._survey import survey
 from streamrec._kernel._plain._wire import stored_names
 
@@ -32,6 +33,7 @@ __all__ = [
     "masked_crc32c",
     "read_cached",
     "read_ranges",
+    "resize",
     "scan_frames",
     "serialize_feature",
     "stored_names",

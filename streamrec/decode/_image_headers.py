@@ -1,0 +1,119 @@
+"""What the header of a JPEG or PNG file says. It is read before any memory is set aside for the pixels."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+_PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+_PNG_CHANNELS = {0: 1, 2: 3, 3: 3, 4: 2, 6: 4}  # By colour type.
+_PNG_PALETTE = 3
+_SRGB_GAMMA = 0.45455
+_FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_BARE_MARKERS = frozenset([0x00, 0x01, *range(0xD0, 0xD9)])  # No length follows these.
+_JFIF_MARKER, _ADOBE_MARKER, _SCAN_MARKER = 0xE0, 0xEE, 0xDA
+_MOST_SEGMENTS = 1 << 16  # Before the pixels. A file of nothing but tiny segments would take long to walk.
+_OTHER_FORMATS = {b"GIF8": "a GIF", b"RIFF": "a WebP", b"BM": "a BMP", b"II*\0": "a TIFF", b"MM\0*": "a TIFF"}
+
+
+class BrokenImage(Exception):
+    """The file cannot be decoded, does not fit its spec, or goes past `limit`."""
+
+    def __init__(self, reason: str, limit: int | None = None) -> None:
+        super().__init__(reason)
+        self.reason = reason
+        self.limit = limit
+
+
+class Header(NamedTuple):
+    format: Literal["jpeg", "png"]
+    height: int
+    width: int
+    channels: int  # What TensorFlow gives when it is not asked for a number.
+    bits: int
+    has_palette: bool = False
+    gamma: float = 1.0  # Of a PNG that states one.
+    inks: Literal["cmyk", "inverted"] | None = None  # Of a JPEG for print. Adobe's programs invert them.
+
+
+def read_header(file: memoryview) -> Header:
+    """Raises BrokenImage."""
+    try:
+        if file[:3] == b"\xff\xd8\xff":
+            header = _jpeg_header(file)
+        elif file[:8] == _PNG_SIGNATURE:
+            header = _png_header(file)
+        else:
+            start = bytes(file[:8])
+            found = next((name for magic, name in _OTHER_FORMATS.items() if start.startswith(magic)), None)
+            found = f"{found} file" if found else f"bytes that start with {start!r}" if start else "no bytes"
+            raise BrokenImage(f"expected a JPEG or PNG file, found {found}")
+    except (struct.error, IndexError, KeyError):
+        raise BrokenImage("the image's header is damaged or cut short") from None
+    if not header.height or not header.width:
+        raise BrokenImage("the image has no pixels")
+    return header
+
+
+def _jpeg_header(file: memoryview) -> Header:
+    frame, is_inverted = None, False
+    for marker, start, _ in _jpeg_segments(file):
+        if marker in _FRAME_MARKERS and frame is None:
+            frame = struct.unpack_from(">BHHB", file, start)
+        elif marker == _ADOBE_MARKER and file[start : start + 5] == b"Adobe":
+            is_inverted = True
+    if frame is None:
+        raise BrokenImage("the JPEG does not state its size")
+    bits, height, width, components = frame
+    header = Header("jpeg", height, width, 1 if components == 1 else 3, bits)
+    return header._replace(inks="inverted" if is_inverted else "cmyk") if components == 4 else header
+
+
+def tidied_jpeg(file: memoryview) -> bytes:
+    """The same picture, without stray bytes or an unknown version in its header, which simplejpeg refuses."""
+    parts = [bytes(file[:2])]
+    for marker, start, stop in _jpeg_segments(file):
+        segment = bytes(file[start - 4 : stop])
+        is_jfif = marker == _JFIF_MARKER and segment[4:9] == b"JFIF\0"
+        parts.append(segment[:9] + b"\1" + segment[10:] if is_jfif else segment)
+    return b"".join(parts)
+
+
+def _jpeg_segments(file: memoryview) -> Iterator[tuple[int, int, int]]:
+    """The marker of each segment, and where its content starts and stops. The last has all of the pixels."""
+    position = 2
+    for _ in range(_MOST_SEGMENTS):
+        marker = file[position + 1]
+        if file[position] != 0xFF or marker == 0xFF:  # Decoders step over padding and stray bytes.
+            position += 1
+        elif marker == _SCAN_MARKER:
+            yield marker, position + 4, len(file)
+            return
+        elif marker in _BARE_MARKERS:
+            position += 2
+        else:
+            start = position + 4
+            position += 2 + max(2, file[position + 2] << 8 | file[position + 3])
+            yield marker, start, position
+    raise BrokenImage(f"the JPEG has more than {_MOST_SEGMENTS} segments before its pixels")
+
+
+def _png_header(file: memoryview) -> Header:
+    name, width, height, bits, colour_type = struct.unpack_from(">4sIIBB", file, 12)
+    if name != b"IHDR":
+        raise BrokenImage("the PNG does not state its size")
+    channels, has_palette = _PNG_CHANNELS[colour_type], colour_type == _PNG_PALETTE
+    position, gamma = len(_PNG_SIGNATURE), None
+    for _ in range(_MOST_SEGMENTS):
+        length, name = struct.unpack_from(">I4s", file, position)
+        if name == b"IDAT":
+            return Header("png", height, width, channels, bits, has_palette, gamma or 1.0)
+        if name == b"tRNS" and has_palette:
+            channels = 4
+        elif name == b"sRGB":
+            gamma = _SRGB_GAMMA
+        elif name == b"gAMA":
+            gamma = gamma or struct.unpack_from(">I", file, position + 8)[0] / 1e5
+        position += 12 + length
+    raise BrokenImage(f"the PNG has more than {_MOST_SEGMENTS} chunks before its pixels")
