@@ -41,7 +41,7 @@ class Spool:
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        self._file.raw.close()  # type: ignore[attr-defined]  # What a full disk left in the buffer is dropped.
+        self._file.raw.close()  # What a full disk left in the buffer is dropped.
 
     def append(self, piece: Piece) -> int:
         """Give the piece's offset."""

@@ -194,3 +194,14 @@ def test_a_consumer_that_stops_early_closes_the_stream(late):
     del reader
     gc.collect()
     assert "closed" in repr(stream)
+
+
+def test_ray_names_runs_alike_in_every_task(tmp_path):
+    pytest.importorskip("ray", reason="needs the ray extra")
+    from streamrec.ray import TFRecordDatasource
+
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "events").write_bytes(frames([event(1, x=1)]))
+    tasks = TFRecordDatasource(tmp_path, sr.Events()).get_read_tasks(2)
+    assert [[block["run"].to_pylist() for block in task()] for task in tasks] == [[["a"]], [["b"]]]
