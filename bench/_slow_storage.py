@@ -57,6 +57,9 @@ class _Ranges(BaseHTTPRequestHandler):
         count = min(last + 1, size) - start
         with self.server.sent.get_lock():
             self.server.sent.value += count
+            # Replies take turns on a link of the given rate.
+            self.server.free_at = due = max(self.server.free_at, time.monotonic()) + count / self.server.rate
+        time.sleep(max(due - time.monotonic(), 0))
         self._start(206, count, f"bytes {start}-{start + count - 1}/{size}")
         with open(path, "rb") as file:
             return self.connection.sendfile(file, start, count)
@@ -95,10 +98,14 @@ class _Server(ThreadingHTTPServer):
 
 
 @contextmanager
-def served(paths, delay, sent=None):
-    """The URLs of `paths`, on loopback, from a process of its own. It adds the bytes of files to `sent`."""
+def served(paths, delay, sent=None, rate=None):
+    """The URLs of `paths`, on loopback, from a process of its own.
+
+    It adds the bytes of files to `sent`, and sends at most `rate` of them a second.
+    """
     with _Server(("127.0.0.1", 0), _Ranges) as server:
         server.paths, server.delay = set(paths), delay
+        server.rate, server.free_at = rate or float("inf"), 0.0
         server.sent = sent or multiprocessing.Value("q")
         process = multiprocessing.get_context("fork").Process(target=server.serve_forever, daemon=True)
         process.start()

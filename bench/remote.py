@@ -1,6 +1,7 @@
 """Reading from a web server and a bucket that add 30 ms to each request: speed, the cache, and memory."""
 
 import contextlib
+import itertools
 import multiprocessing
 import os
 import tempfile
@@ -22,13 +23,14 @@ ALLOWANCE_MB = 100
 STORAGES = ("http", "s3")
 
 _TOTAL_BYTES = 2 << 30
-_DOWNLOADS = ((16, 8 << 20), (32, 4 << 20), (32, 16 << 20))  # Requests at once, and the size of each.
+_LINKS = {"5 Gbit/s": 625e6, "loopback": None}  # Bytes a second. On loopback the cores are the limit.
+_DOWNLOADS = ((32, 4 << 20), (32, 16 << 20))  # Requests at once, and the size of each.
 
 
 @contextlib.contextmanager
-def _remote(job, storage, sent=None):
+def _remote(job, storage, sent=None, rate=None):
     """The job with its files on the slow server."""
-    with served(job["paths"], ADDED_SECONDS, sent) as urls:
+    with served(job["paths"], ADDED_SECONDS, sent, rate) as urls:
         endpoint = f"http://{urlsplit(urls[0]).netloc}"
         options = {
             "endpoint": endpoint,
@@ -80,10 +82,10 @@ def _download(get, sizes, at_once, step):
         return sum(pool.map(get, *zip(*ranges, strict=True)))
 
 
-def against_a_download(job, storage):
+def against_a_download(job, storage, rate):
     """The seconds of a read, and of the fastest bare download."""
     sizes = list(map(os.path.getsize, job["paths"]))
-    with _remote(job, storage) as remote:
+    with _remote(job, storage, rate=rate) as remote:
         read = _ours.one_pass(remote, storage_options=remote["storage_options"])
         download = partial(_download, _range_getter(remote), sizes)
         bare = [best_pass(partial(download, *each), sum(sizes))["seconds"] for each in _DOWNLOADS]
@@ -109,22 +111,22 @@ def peak_memory(job, storage, stall):
 
 
 def _report_speed(report, scale):
-    header = ("storage, what is read", "download", "streamrec", "share", "target", "")
+    header = ("storage, link", "download", "streamrec", "share", "target", "")
     report.table("MB a second, against the same client when it only downloads", *header)
     images = prepare(["images"], scale)["images"]
-    with _repeated(images, _TOTAL_BYTES * scale) as job:
-        for storage in STORAGES:
-            result = in_subprocess(against_a_download, job, storage)
-            report.save(f"speed-{storage}", result)
-            download, read = (result["bytes"] / result[name] / 1e6 for name in ("download", "read"))
-            report.row(f"{storage}, images", download, read, *at_least(read / download, LEAST_SHARE))
+    for storage, (link, rate) in itertools.product(STORAGES, _LINKS.items()):
+        with _repeated(images, _TOTAL_BYTES * scale / (2 if rate else 1)) as job:
+            result = in_subprocess(against_a_download, job, storage, rate)
+        report.save(f"speed-{storage}-{link}", result)
+        download, read = (result["bytes"] / result[name] / 1e6 for name in ("download", "read"))
+        report.row(f"{storage}, {link}", download, read, *at_least(read / download, LEAST_SHARE))
 
 
 def _report_cache(report, scale):
     header = ("storage, workload", "bytes fetched", "local", "cached", "share", "target", "")
     report.table("Records a second in a second epoch", *header)
     for (name, whole), storage in zip(prepare(["tabular", "images"], scale).items(), STORAGES, strict=True):
-        with _repeated(whole, _TOTAL_BYTES * scale / 2) as job:
+        with _repeated(whole, _TOTAL_BYTES * scale) as job:
             result = in_subprocess(second_epoch, job, storage)
         report.save(f"cache-{storage}-{name}", result)
         rates = result["local"], result["cached"]

@@ -202,6 +202,17 @@ class ReadAhead(Input):
             await self._freed.wait()
         raise _Closed
 
+    async def _room_or_wake(self, size: int) -> None:
+        """Wait until the reader has taken some bytes and `size` more may fit, or until `_freed` is set."""
+        with self._lock:
+            self._awaited_room = size
+            self._freed.clear()
+        if not self._closed:
+            await self._freed.wait()
+        self._awaited_room = 0
+        if self._closed:
+            raise _Closed
+
     def _push(self, offset: int, data: Buffer) -> None:
         """Hold the part of `data` that is wanted: the reader may have moved since it was asked for."""
         with self._lock:

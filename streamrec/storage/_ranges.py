@@ -15,8 +15,9 @@ from streamrec.storage._random import RandomFile
 from streamrec.storage._retry import Calls, FileChanged, Policy, retrying
 
 MAX_RANGE = 4 << 20  # Larger ranges arrive in bursts, and leave the connections idle in between.
-MAX_REQUESTS = 16
-_FULL_SPEED = 4
+MAX_REQUESTS = 32
+_CLIENT_BUFFERS = 12 << 20
+_FULL_SPEED = 8
 _MAX_RANDOM_READ = 32 << 20
 
 
@@ -110,9 +111,9 @@ class RangesInput(ReadAhead):
 
     @property
     def _read_ahead(self) -> int:
-        """A third is left for the client, whose connections have buffers of their own."""
+        """A part is left for the client, whose connections have buffers of their own."""
         bound = super()._read_ahead
-        return bound - bound // 3
+        return bound - min(bound // 3, _CLIENT_BUFFERS)
 
     async def _get(self, offset: int, size: int) -> Buffer:
         path = self._ranges.path
@@ -137,8 +138,12 @@ class RangesInput(ReadAhead):
                 # A file that waits for its turn has little room, which is not worth a second connection.
                 at_once = min(4 * straight, MAX_REQUESTS, self._read_ahead // self._first)
                 self._ask(requests, wanted, size, at_once)
+                if not requests[0].reply.done():
+                    # Unless room is used as soon as it is freed, each window takes two round trips.
+                    await self._room_or_wake(size if len(requests) < at_once else 0)
+                    continue
                 offset = requests[0].offset
-                count = self._accept(offset, await requests[0].reply)
+                count = self._accept(offset, requests[0].reply.result())
                 brisk = time.monotonic() - requests.popleft().started < self._policy.brisk_seconds
                 if not count or offset + count == self._ranges.size:
                     return self._push_end(offset + count)
@@ -161,6 +166,7 @@ class RangesInput(ReadAhead):
                 return
             step = size - offset % self.least_range
             reply = asyncio.create_task(self._get(offset, step))
+            reply.add_done_callback(lambda _: self._freed.set())
             requests.append(_Request(offset, step, time.monotonic(), reply))
 
     async def aclose(self) -> None:

@@ -8,7 +8,7 @@ import streamrec as sr
 from streamrec.storage import _disk
 from tests.support.frames import frames
 
-OLD, NEW = ([b"%b %05d" % (age, number) * 100 for number in range(600)] for age in (b"old", b"new"))
+OLD, NEW = ([b"%b %05d" % (age, number) * 400 for number in range(150)] for age in (b"old", b"new"))
 SHUFFLED = {"shuffle": True, "shuffle_bytes": 40_000, "memory_limit": 200_000, "batch_size": 10}
 
 
