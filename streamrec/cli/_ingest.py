@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import dataclasses
 import enum
 import signal
@@ -33,6 +34,26 @@ from streamrec.cli._progress import reading_progress
 from streamrec.cli._protobuf import FieldsFlag, MessageFlag, ProtoFlag, protobuf_from
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+def run_job(*arguments: Any, **options: Any) -> bool:
+    """Run `ingest` until it ends or a signal stops it, and say whether one did."""
+
+    async def run() -> bool:
+        stop, loop = asyncio.Event(), asyncio.get_running_loop()
+
+        def on_signal() -> None:
+            for number in _STOP_SIGNALS:  # A second signal ends us at once, which loses nothing either.
+                signal.signal(number, signal.SIG_DFL)
+            stop.set()
+
+        # The loop's handlers wake it. A plain one can go unnoticed for as long as the loop is idle.
+        for number in _STOP_SIGNALS:
+            loop.add_signal_handler(number, on_signal)
+        await streamrec.ingest(*arguments, stop=stop, **options)
+        return stop.is_set()
+
+    return asyncio.run(run())
 
 
 class Format(enum.StrEnum):
@@ -98,8 +119,6 @@ def ingest(
 
     SIGTERM or Ctrl-C commits what has been written and exits.
     """
-    import asyncio
-
     from streamrec.sinks._by_name import built_in_sink
 
     sink = built_in_sink(
@@ -118,24 +137,11 @@ def ingest(
     warn_if_misnamed(to, part_format, "it is a folder of parts, and --format chooses theirs")
     stats = options["stats"]
     decoder = decoder_from(schema, max_tensor_size, protobuf_from(proto, message, fields))
-
-    async def run() -> bool:
-        stop, loop = asyncio.Event(), asyncio.get_running_loop()
-
-        def on_signal() -> None:
-            for number in _STOP_SIGNALS:  # A second signal ends us at once, which loses nothing either.
-                signal.signal(number, signal.SIG_DFL)
-            stop.set()
-
-        # The loop's handlers wake it. A plain one can go unnoticed for as long as the loop is idle.
-        for number in _STOP_SIGNALS:
-            loop.add_signal_handler(number, on_signal)
-        await streamrec.ingest(sources, sink, decoder, stop=stop, start_from=start_from, **options)
-        return stop.is_set()
-
+    if options.get("on_error") == "dead_letter":
+        del options["on_skip"]  # Each commit logs its letters in one line.
     with reading_progress("Ingesting", stats):
         try:
-            stopped = asyncio.run(run())
+            stopped = run_job(sources, sink, decoder, start_from=start_from, **options)
         except streamrec.DecodeError as error:
             if schema or proto or error.feature is not None:
                 raise
@@ -147,5 +153,7 @@ def ingest(
         emit_json({**dataclasses.asdict(stats), "stopped": stopped})
         return
     skips = f", {counted(stats.skips, 'skip')}" if stats.skips else ""
+    if stats.dead_letters:
+        skips = f", {counted(stats.dead_letters, 'dead letter')}"
     amount = f"{counted(stats.records, 'new record')} ({human_size(stats.bytes)}{skips})"
     emit(f"{amount} ingested in {stats.seconds:.1f} s, {counted(stats.commits, 'commit')}")

@@ -29,6 +29,7 @@ _COMMANDS = {
     "convert": "_convert:convert",
     "ingest": "_ingest:ingest",
     "serve": "_serve:serve",
+    "replay": "_replay:replay",
     "status": "_status:status",
     "ckpt": "_ckpt:app",
     "graph": "_graph:app",

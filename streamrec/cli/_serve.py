@@ -2,13 +2,28 @@
 
 from __future__ import annotations
 
-import dataclasses
+import contextlib
+import signal
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from streamrec.cli._output import WRONG_CALL, counted, emit, note
+
+
+@contextlib.contextmanager
+def listing_problems(path: Path) -> Iterator[None]:
+    """End the command if the block finds the config wrong."""
+    from streamrec.daemon._config import ConfigError
+
+    try:
+        yield
+    except ConfigError as error:
+        for problem in error.problems:
+            note(f"error: {path}: {problem}")
+        raise typer.Exit(WRONG_CALL) from None
 
 
 def serve(
@@ -20,24 +35,21 @@ def serve(
 ) -> None:
     """Run several followed pipelines in one process, with metrics.
 
-    SIGTERM or Ctrl-C commits what has been written and exits.
+    SIGHUP reloads the config. SIGTERM or Ctrl-C commits what has been written and exits.
     """
-    from streamrec.daemon._config import ConfigError, load_config, parse_address
-    from streamrec.daemon._daemon import Daemon, check_storage
+    if not check and hasattr(signal, "SIGHUP"):
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Until there is something to reload.
+    from streamrec.daemon._config import parse_address
+    from streamrec.daemon._daemon import Daemon, checked_config
 
     try:
-        address = listen and parse_address(listen)
+        address = parse_address(listen) if listen else None
     except ValueError as error:
         raise typer.BadParameter(str(error), param_hint="--listen") from None
-    try:
-        config = load_config(path)
-        check_storage(config)
-    except ConfigError as error:
-        for problem in error.problems:
-            note(f"error: {path}: {problem}")
-        raise typer.Exit(WRONG_CALL) from None
+    with listing_problems(path):
+        config = checked_config(path)
     if check:
         names = ", ".join(job.name for job in config.jobs)
         emit(f"{path} is valid: {counted(len(config.jobs), 'pipeline')} ({names})")
     else:
-        Daemon(dataclasses.replace(config, address=address or config.address)).run()
+        Daemon(config, address).run()

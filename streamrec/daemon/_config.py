@@ -13,6 +13,7 @@ from typing import Any
 
 from streamrec.daemon._job import Job, read_job
 from streamrec.daemon._table import Table
+from streamrec.daemon._variables import expand, hide
 from streamrec.storage._urls import display, is_url
 
 CONFIG_VERSION = 1
@@ -24,12 +25,13 @@ _DEFAULT_SHUTDOWN_SECONDS = 9.0
 
 class ConfigError(ValueError):
     def __init__(self, problems: list[str]) -> None:
-        super().__init__("; ".join(problems))
-        self.problems = problems
+        self.problems = list(map(hide, problems))
+        super().__init__("; ".join(self.problems))
 
 
 @dataclass(frozen=True)
 class Config:
+    path: Path
     address: tuple[str, int]
     log_format: str
     log_level: str
@@ -40,7 +42,9 @@ class Config:
 def load_config(path: Path) -> Config:
     """Raises ConfigError with every problem found. Relative paths and modules start at the file's folder."""
     problems: list[str] = []
-    top = Table(_parse(path), "", problems)
+    top = Table(expand(_parse(path), "", problems), "", problems)
+    if problems:  # What a missing variable leaves behind would only cause more.
+        raise ConfigError(problems)
     version = top.take("version", int)
     if version not in (None, CONFIG_VERSION):
         raise ConfigError([f"version: this streamrec reads version {CONFIG_VERSION}, not {version}"])
@@ -50,6 +54,7 @@ def load_config(path: Path) -> Config:
 
     server = Table(top.take("server", dict) or {}, "server", problems)
     config = Config(
+        path=path.absolute(),
         address=server.take("listen", str, convert=parse_address) or _DEFAULT_ADDRESS,
         log_format=server.choose("log_format", "plain", "json"),
         log_level=server.choose("log_level", "info", "debug", "warning", "error"),
@@ -99,7 +104,7 @@ def _jobs(top: Table, folder: str) -> list[Job]:
             is_table = values.get("format") == "delta"
             log = (output, str(values.get("writer")), job.options.get("shard")) if is_table else output
             if writers.setdefault(log, name) != name:
-                pipelines.complain(name, f"the pipeline {writers[output]} also writes to {output}")
+                pipelines.complain(name, f"the pipeline {writers[log]} also writes to {output}")
     return jobs
 
 

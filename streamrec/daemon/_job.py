@@ -12,11 +12,12 @@ from typing import Any
 
 import streamrec as sr
 from streamrec._checks import parse_size, without_none
-from streamrec._options import TABLE, Options
+from streamrec._options import TABLE, Kind, Options
 from streamrec.daemon._table import Table, import_named
 from streamrec.decode._choose import make_decoder
 from streamrec.decode._schema import decoder_from_json
 from streamrec.discovery._select import has_magic
+from streamrec.discovery._source import Source
 from streamrec.ingestion._feed import SAMPLE_PARTS
 from streamrec.ingestion._sink import is_async
 from streamrec.sinks._by_name import FORMATS, built_in_sink
@@ -38,11 +39,15 @@ class Job:
     decoder: Any
     options: dict[str, Any]
     output: str | None  # The destination or state folder.
+    is_paused: bool
+    definition: object  # Equal after a reload if the pipeline need not restart.
+
+    def make_source(self) -> Source:
+        return Options.among(self.options).make_source(self.source)
 
     def reads_its_output(self) -> bool:
         """Blocking."""
-        source = Options.among(self.options).make_source(self.source)
-        return self.output is not None and source.would_list(self.output, SAMPLE_PARTS)
+        return self.output is not None and self.make_source().would_list(self.output, SAMPLE_PARTS)
 
 
 def read_job(name: str, table: Table, folder: str) -> Job:
@@ -71,9 +76,23 @@ def read_job(name: str, table: Table, folder: str) -> Job:
             table.complain(key, f"goes only with the key {needed}")
 
     decoder = _decoder(table, folder)
+    is_paused = bool(table.take("paused", bool))
     table.finish()
+    has_folder = "to" in table or "state" in table
+    if (
+        options.setdefault("on_error", "dead_letter" if has_folder else "skip_file") == "dead_letter"
+        and not has_folder
+    ):
+        table.complain("on_error", "dead letters need a folder: give state")
     return Job(
-        name, source, built_in if destination else own, decoder, options, destination or options.get("state")
+        name,
+        source,
+        built_in if destination else own,
+        decoder,
+        options,
+        output=destination or options.get("state"),
+        is_paused=is_paused,
+        definition=(table.values, make_decoder(decoder)._describe()),  # A schema file may have changed.
     )
 
 
@@ -84,15 +103,17 @@ def _table_options(table: Table) -> dict[str, Any]:
         kind = TABLE[name].kind
         return kind.check(name, kind.parse(value) if kind.parse and isinstance(value, str) else value)
 
-    options = without_none(
+    def types(kind: Kind) -> tuple[type, ...]:
+        return (*kind.types, str) if kind.parse and str not in kind.types else kind.types
+
+    return without_none(
         **{
-            name: table.take(name, *row.kind.types, convert=partial(checked, name))
+            name: table.take(name, *types(row.kind), convert=partial(checked, name))
             for name, row in TABLE.items()
             if row.is_config_key
         },
         transform=table.take("transform", str, convert=lambda text: checked("transform", import_named(text))),
     )
-    return {"on_error": "skip_file", **options}
 
 
 def _size(value: int | str) -> int:

@@ -8,6 +8,8 @@ from contextvars import ContextVar
 from datetime import UTC, datetime
 
 from streamrec._errors import printable
+from streamrec.commit._commit_log import NEW_DESTINATIONS
+from streamrec.daemon._variables import hide
 
 current_pipeline: ContextVar[str | None] = ContextVar("current_pipeline", default=None)
 
@@ -22,9 +24,9 @@ class _Formatter(logging.Formatter):
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
             "level": record.levelname.lower(),
             "pipeline": current_pipeline.get(),
-            "message": record.getMessage(),
+            "message": hide(record.getMessage()),
         }
-        trace = self.formatException(record.exc_info) if record.exc_info else ""
+        trace = hide(self.formatException(record.exc_info)) if record.exc_info else ""
         if self._as_json:
             return json.dumps({**fields, "traceback": trace} if trace else fields)
         if fields["pipeline"]:
@@ -39,4 +41,5 @@ def set_up_logs(log_format: str, level: str) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter(log_format == "json"))
     logging.basicConfig(handlers=[handler], level=level.upper(), force=True)
+    NEW_DESTINATIONS.setLevel(logging.INFO)  # At any level: it may be the only sign of a missing mount.
     logging.captureWarnings(True)

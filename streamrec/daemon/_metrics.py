@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import get_args
 
 import streamrec as sr
 from streamrec._extras import needs_extra
+from streamrec.commit._dead_letters import LetterKind
 from streamrec.daemon._pipeline import Pipeline
 
 with needs_extra("daemon", "streamrec serve"):
@@ -23,6 +26,12 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 _Readings = dict[str, tuple[str, Callable[[Pipeline], float | None]]]
 
+
+def _lag(stats: sr.Stats) -> float:
+    since = stats.uncommitted_since
+    return max(stats.lag_seconds, 0 if since is None else time.time() - since)
+
+
 _COUNTERS: _Readings = {
     "records": ("Records read, replays included.", lambda p: p.stats.records),
     "bytes": ("Uncompressed bytes of those records.", lambda p: p.stats.bytes),
@@ -36,24 +45,54 @@ _COUNTERS: _Readings = {
 }
 _GAUGES: _Readings = {
     "pipeline_up": ("0 from a failure until the pipeline works again.", lambda p: not p.failed),
+    "pipeline_ready": ("Whether /readyz has no complaint about it.", lambda p: p.problem is None),
+    "error_rate": ("The share of recent records that were rejected.", lambda p: p.stats.error_rate),
+    "uncommitted_records": ("Records that wait for their commit.", lambda p: p.stats.uncommitted_records),
     "files": ("Files in the source.", lambda p: p.stats.files),
     "backlog_files": ("Files known to hold unread data.", lambda p: p.stats.backlog_files),
-    "backlog_bytes": ("Stored bytes known to be unread.", lambda p: p.stats.backlog_bytes),
-    "lag_seconds": ("How long the oldest unread data has been known.", lambda p: p.stats.lag_seconds),
+    "backlog_bytes": (
+        "Bytes that are unread or uncommitted.",
+        lambda p: p.stats.backlog_bytes + p.stats.uncommitted_bytes,
+    ),
+    "lag_seconds": ("How long the oldest of that data has waited.", lambda p: _lag(p.stats)),
     "quarantined_files": ("Files given up at damage.", lambda p: len(p.stats.quarantined)),
     "unfinished_files": ("Files stuck inside a record.", lambda p: len(p.stats.unfinished)),
     "storage_errors": ("Sources, files and sinks that fail now.", lambda p: len(p.stats.storage_errors)),
     "last_poll_timestamp_seconds": ("When the source was last polled.", lambda p: p.stats.last_poll_time),
     "last_commit_timestamp_seconds": ("When the last commit ended.", lambda p: p.stats.last_commit_time),
 }
+# Counters with a second label.
+_BREAKDOWNS: dict[str, tuple[str, str, Callable[[sr.Stats], Mapping[str, float]]]] = {
+    "dead_letters": (
+        "Dead letters that have been committed.",
+        "kind",
+        lambda stats: {kind: stats.dead_letter_kinds.get(kind, 0) for kind in get_args(LetterKind)},
+    ),
+    "stage_seconds": (
+        "Time spent in each stage, summed over threads.",
+        "stage",
+        lambda stats: {stage: times.seconds for stage, times in stats.stages.items()},
+    ),
+    "stage_wait_seconds": (
+        "Time for which each stage held the pipeline up.",
+        "stage",
+        lambda stats: {stage: times.waited for stage, times in stats.stages.items()},
+    ),
+}
 
 
 class Metrics(Collector):
-    def __init__(self, pipelines: Sequence[Pipeline]) -> None:
+    def __init__(self, pipelines: Callable[[], Sequence[Pipeline]]) -> None:
         self._pipelines = pipelines
+        self._reloads = 0
+        self._config_is_good = True
         self._registry = CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
+
+    def count_reload(self, *, is_good: bool) -> None:
+        self._config_is_good = is_good
+        self._reloads += 1
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
@@ -61,16 +100,27 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         build = {"version": sr.__version__, "kernel": sr.kernel_info().kernel}
         yield InfoMetricFamily("streamrec_build", "The version and kernel in use.", value=build)
+        yield CounterMetricFamily("streamrec_reloads", "Reloads of the config, good or not.", self._reloads)
+        yield GaugeMetricFamily(
+            "streamrec_config_ok", "0 if the last reload was refused.", self._config_is_good
+        )
+        pipelines = self._pipelines()
+        for name, (meaning, label, breakdown) in _BREAKDOWNS.items():
+            counter = CounterMetricFamily(f"streamrec_{name}", meaning, labels=["pipeline", label])
+            for pipeline in pipelines:
+                for key, amount in breakdown(pipeline.stats).items():
+                    counter.add_metric([pipeline.name, key], amount)
+            yield counter
         for kind, readings in ((CounterMetricFamily, _COUNTERS), (GaugeMetricFamily, _GAUGES)):
             for name, (meaning, read) in readings.items():
                 family = kind(f"streamrec_{name}", meaning, labels=["pipeline"])
-                for pipeline in self._pipelines:
+                for pipeline in pipelines:
                     if (value := read(pipeline)) is not None:
                         family.add_metric([pipeline.name], value)
                 yield family
         commits = SummaryMetricFamily(
             "streamrec_commit_seconds", "Commits, and their time.", labels=["pipeline"]
         )
-        for pipeline in self._pipelines:
+        for pipeline in pipelines:
             commits.add_metric([pipeline.name], pipeline.stats.commits, pipeline.stats.commit_seconds)
         yield commits

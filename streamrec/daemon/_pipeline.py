@@ -13,6 +13,8 @@ import streamrec as sr
 from streamrec.commit._destination import Destination, open_destination
 from streamrec.daemon._job import Job
 from streamrec.daemon._logs import current_pipeline
+from streamrec.daemon._sources import SourceCheck
+from streamrec.ingestion._rejects import ErrorRateExceeded
 from streamrec.storage._retry import Calls, Policy
 from streamrec.storage._urls import is_url
 
@@ -26,15 +28,21 @@ _PROVEN_SECONDS = 30.0  # Without a commit, a restarted pipeline counts as faile
 class Pipeline:
     """The HTTP threads read `stats`, `failures` and `problem`."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, former: Pipeline | None = None) -> None:
+        """`former` had this name before the config was reloaded."""
         self.name = job.name
         self.stats = sr.Stats()
         self.failures = 0
-        self._job = job
+        self.job = job
+        self._sources = SourceCheck(job, self.stats)
         self._error: str | None = None
         self._started: float | None = None  # Of the present run.
         self._commits_before = 0
-        self._had_log = False
+        self._had_log: bool = (
+            former is not None
+            and former.job.output == job.output
+            and (former._had_log or former.stats.commits > 0)
+        )
         self._ready = False
 
     @property
@@ -53,25 +61,35 @@ class Pipeline:
             return f"failed: {self._error}"
         for path, message in self.stats.storage_errors.copy().items():
             return f"storage fails: {path}: {message}"
-        return "starting" if self.stats.last_poll_time is None else None
+        return "starting" if self.stats.last_poll_time is None else self._sources.problem
 
     async def run(self, stop: asyncio.Event) -> None:
         current_pipeline.set(self.name)
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._sources.run)
+            await self._keep_ingesting(stop)
+            tasks.cancel_scope.cancel()
+        _log.info("stopped; rows committed: %d", self.stats.rows_written)
+
+    async def _keep_ingesting(self, stop: asyncio.Event) -> None:
         pause = FIRST_RESTART_SECONDS
         while not stop.is_set():
             self._started, self._commits_before = time.monotonic(), self.stats.commits
             try:
                 await self._ingest(stop)
+            except ErrorRateExceeded as error:
+                # A restart would forget the rate, and let a trickle of bad records through.
+                self._note_failure(error, "; it stays stopped until the config is reloaded")
+                await stop.wait()
             except (Exception, SystemExit, asyncio.CancelledError) as error:
                 # A user's sink may call sys.exit, or let a cancellation of its own escape.
                 await anyio.lowlevel.checkpoint_if_cancelled()
                 if time.monotonic() - self._started > _PROVEN_SECONDS:
                     pause = FIRST_RESTART_SECONDS
-                self._note_failure(error, None if stop.is_set() else pause)
+                self._note_failure(error, "" if stop.is_set() else f"; starting again in {pause:g} s")
             with anyio.move_on_after(pause):
                 await stop.wait()
             pause = min(2 * pause, LONGEST_RESTART_SECONDS)
-        _log.info("stopped; rows committed: %d", self.stats.rows_written)
 
     def announce_readiness(self) -> None:
         """Log that it has become ready. What keeps it from that is logged where it happens."""
@@ -82,7 +100,7 @@ class Pipeline:
             current_pipeline.reset(token)
 
     async def _ingest(self, stop: asyncio.Event) -> None:
-        job = self._job
+        job = self.job
         for gauge in (self.stats.storage_errors, self.stats.unfinished):
             gauge.clear()
         _log.info("starting")
@@ -110,11 +128,10 @@ class Pipeline:
             raise OSError(errno.ENOTCONN, "the destination has vanished; is it still mounted?", output.path)
         self._had_log = has_log
 
-    def _note_failure(self, error: BaseException, pause: float | None) -> None:
+    def _note_failure(self, error: BaseException, plan: str) -> None:
         expected = isinstance(error, sr.Error | OSError)
         message = str(error) if expected else f"{type(error).__name__}: {error}"
         trace = None if expected or message == self._error else error
         self._error, self._started = message, None
         self.failures += 1
-        plan = "" if pause is None else f"; starting again in {pause:g} s"
         _log.error("failed: %s%s", message, plan, exc_info=trace)

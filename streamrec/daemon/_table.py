@@ -5,11 +5,13 @@ from __future__ import annotations
 import difflib
 import importlib
 import re
+import tomllib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import streamrec as sr
+from streamrec.daemon._variables import Expanded
 
 _KIND_NAMES = {
     str: "a string", int: "an integer", float: "a number", bool: "true or false",
@@ -45,7 +47,7 @@ class Table:
         self._known.add(key)
         if key not in self.values:
             return None
-        value = self.values[key]
+        value = _plain(self.values[key], as_text=str in kinds)
         if type(value) not in kinds and not (type(value) is int and float in kinds):
             wanted = " or ".join(_KIND_NAMES[kind] for kind in kinds)
             self.complain(key, f"must be {wanted}, not {_KIND_NAMES.get(type(value), 'a date or time')}")
@@ -55,10 +57,11 @@ class Table:
         return None
 
     def choose(self, key: str, *choices: str) -> str:
-        """One of `choices`, and by default the first."""
-        value = self.take(key, str)
+        """One of `choices`, in any letter case, and by default the first."""
+        given = self.take(key, str)
+        value = given and given.lower()
         if value is not None and value not in choices:
-            self.complain(key, f"must be one of {', '.join(choices)}, not {value!r}")
+            self.complain(key, f"must be one of {', '.join(choices)}, not {given!r}")
         return str(value) if value in choices else choices[0]
 
     def at_most_one(self, *keys: str) -> None:
@@ -69,6 +72,14 @@ class Table:
         for key in sorted(self.values.keys() - self._known):
             similar = difflib.get_close_matches(key.lower(), self._known, n=1)
             self.complain(key, f"unknown key; did you mean {similar[0]}?" if similar else "unknown key")
+
+
+def _plain(value: Any, *, as_text: bool = True) -> Any:
+    """Unless `as_text`, what came from a variable is read as TOML, so it can be a number or a boolean."""
+    if isinstance(value, Expanded) and not as_text:
+        with suppress(tomllib.TOMLDecodeError, RecursionError):
+            return tomllib.loads(f"value = {value}")["value"]
+    return str(value) if isinstance(value, Expanded) else value
 
 
 def import_named(text: str) -> Any:

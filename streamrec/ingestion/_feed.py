@@ -46,7 +46,7 @@ class BatchSource(ABC):
         return None
 
     def _whereabouts(self) -> dict[str, Any] | None:
-        """What `streamrec status` needs to list this source again, as JSON without secrets."""
+        """What `streamrec status` and `replay` need to know of this source, as JSON without secrets."""
         return None
 
 
@@ -84,8 +84,6 @@ class RecordSource(BatchSource):
             self._kinds = kinds
 
     def _whereabouts(self) -> dict[str, Any] | None:
-        if not self._source.followable:
-            return None
         folder = os.getcwd()
         paths = [
             part.path
@@ -94,4 +92,5 @@ class RecordSource(BatchSource):
             for part in self._source.paths
         ]
         chosen = {name: getattr(self._options, name) for name in ("include", "exclude", "shard")}
-        return {"paths": paths, **{name: list(value) for name, value in chosen.items() if value is not None}}
+        lists = {name: list(value) for name, value in chosen.items() if value is not None}
+        return {"paths": paths, "has_transform": self._options.transform is not None, **lists}

@@ -255,7 +255,7 @@ class Job:
             self._needs_abort = True
             started = time.monotonic()
             if (thread := self.sink._log_thread()) is not None:
-                source = self.source._whereabouts()
+                source = None if uncommitted.replay else self.source._whereabouts()
                 thread.log.enclosure = Enclosure(uncommitted.letters, uncommitted.replay, source)
             await self._call("commit", self.sink.commit, cursor)
             self.stats.commit_seconds += time.monotonic() - started

@@ -35,8 +35,41 @@ def test_values_reach_ingest_and_paths_start_at_the_file(check, tmp_path):
     assert (config.address[0], job.source, job.output) == ("127.0.0.1", [f"{tmp_path}/in"], f"{tmp_path}/out")
     assert job.options == {
         "memory_limit": 3 << 19, "shard": (1, 2), "commit_interval": 2, "start_from": "/old",
-        "on_error": "skip_file",
+        "on_error": "dead_letter",
     }  # fmt: skip
+
+
+def test_variables_give_text_numbers_and_defaults(check, tmp_path, monkeypatch):
+    for name, value in {
+        "DEST": "/data/${X}",
+        "SIZE": "64",
+        "INDEX": "1",
+        "FLAG": "true",
+        "EMPTY": "",
+    }.items():
+        monkeypatch.setenv(name, value)
+    text = """
+        to = "${DEST}/$${literal}"
+        batch_size = "${SIZE}"
+        shard = "${INDEX}/4"
+        provenance = "${FLAG}"
+        commit_interval = "${EMPTY:-2.5}"
+        features.word = {spec = "Fixed", dtype = "string", default = "${WORD}"}
+    """
+    assert check('[server]\nlog_level = "INFO"\n' + PIPELINE + text).exit_code == 0
+    config = load_config(tmp_path / "c.toml")
+    [job] = config.jobs
+    assert (config.log_level, job.output) == ("info", "/data/${X}/${literal}")
+    assert [job.options[key] for key in ("batch_size", "shard", "provenance", "commit_interval")] == [
+        64, (1, 4), True, 2.5
+    ]  # fmt: skip
+    assert "the variable EMPTY is empty" in check(PIPELINE + 'to = "${EMPTY}/out"').stderr
+
+
+def test_a_problem_names_the_variable_and_not_its_value(check, monkeypatch):
+    monkeypatch.setenv("MISPLACED", "S3cret\\Value")
+    result = check(GOOD + 'format = "${MISPLACED}"\non_error = "${MISPLACED}"')
+    assert result.stderr.count("${MISPLACED}") == 2 and "3cret" not in result.stderr
 
 
 def test_a_decorated_async_function_is_a_sink(check, tmp_path):
@@ -91,6 +124,10 @@ def test_every_problem_is_listed_at_once(check):
         (GOOD + 'transform = "asyncio:sleep"', "must be a plain function"),
         (GOOD + 'sink = "asyncio:sleep"', "give only one of to and sink"),
         (PIPELINE + 'sink = "asyncio:sleep"', "a.state: is missing"),
+        (PIPELINE + 'to = "${STREAMREC_UNSET}"', "a.to: the variable STREAMREC_UNSET is not set"),
+        (PIPELINE + 'to = "${DEST"', "a.to: write a variable as ${NAME}"),
+        (GOOD + "max_error_rate = 5", "from 0 to 1"),
+        (PIPELINE + 'sink = "asyncio:sleep"\non_error = "dead_letter"', "dead letters need a folder"),
         (PIPELINE + 'sink = "math:pi"', "must name a Sink"),
         (PIPELINE + 'sink = "streamrec.sinks:Safetensors"', "missing a required argument: 'dest'"),
     ],

@@ -113,7 +113,7 @@ def test_signals_commit_and_restarts_repeat_nothing(config, tmp_path):
 def test_a_damaged_file_is_quarantined_while_the_rest_flows(config, tmp_path):
     write_files(tmp_path, ["in/bad\x1b"], flip(frames([b"3", b"lost", b"after"]), 30))
     write_files(tmp_path, ["in/cut"], frames([b"4", b"5"])[:-1])
-    with served(config, copying() + "tail_timeout = 0.1") as daemon:
+    with served(config, copying() + 'tail_timeout = 0.1\non_error = "skip_file"') as daemon:
         daemon.until_metric("copy", "quarantined_files", 1)
         daemon.until_metric("copy", "unfinished_files", 1)
         daemon.until_metric("copy", "rows_committed_total", 4)

@@ -11,6 +11,7 @@ from contextlib import closing, contextmanager
 
 class Served:
     def __init__(self, config):
+        self._config = config
         self._log = config.with_suffix(".log")
         command = [sys.executable, "-m", "streamrec", "serve", config, "--listen", "127.0.0.1:0"]
         with self._log.open("wb") as log:
@@ -35,11 +36,14 @@ class Served:
             return reply.status, reply.read().decode()
 
     def metrics(self, pipeline):
-        """Those of one pipeline, without the prefix of their names."""
+        """Those of one pipeline, without the prefix of their names. A second label's value follows a dot."""
         from prometheus_client.parser import text_string_to_metric_families
 
+        def others(labels):
+            return [value for name, value in labels.items() if name != "pipeline"]
+
         return {
-            sample.name.removeprefix("streamrec_"): sample.value
+            ".".join([sample.name.removeprefix("streamrec_"), *others(sample.labels)]): sample.value
             for family in text_string_to_metric_families(self.get("/metrics")[1])
             for sample in family.samples
             if sample.labels.get("pipeline") == pipeline
@@ -47,6 +51,13 @@ class Served:
 
     def until_metric(self, pipeline, name, value):
         self.until(lambda: self.metrics(pipeline).get(name) == value)
+
+    def reload(self, text):
+        """Return once the daemon has taken or refused this config."""
+        count = self.metrics(None)["reloads_total"]
+        self._config.write_text(text)
+        self.process.send_signal(signal.SIGHUP)
+        self.until_metric(None, "reloads_total", count + 1)
 
     def stop(self, number=signal.SIGTERM):
         self.process.send_signal(number)
