@@ -14,6 +14,17 @@ groups:
         labels: {severity: page}
         annotations:
           summary: "{{ $labels.pipeline }} keeps failing. /readyz and the log give the cause."
+      - alert: StreamrecNotReady
+        expr: streamrec_pipeline_ready == 0
+        for: 30m
+        labels: {severity: ticket}
+        annotations:
+          summary: "{{ $labels.pipeline }} is not ready. Is its source mistyped or not mounted? /readyz says."
+      - alert: StreamrecConfigRefused
+        expr: streamrec_config_ok == 0
+        labels: {severity: ticket}
+        annotations:
+          summary: "streamrec on {{ $labels.instance }} refused its new config, and would not start with it."
       - alert: StreamrecStorageFailing
         expr: streamrec_storage_errors > 0
         for: 10m
@@ -32,12 +43,6 @@ groups:
         labels: {severity: ticket}
         annotations:
           summary: "{{ $labels.pipeline }} is {{ $value | humanizeDuration }} behind."
-      - alert: StreamrecSourceEmptied
-        expr: streamrec_files == 0 and max_over_time(streamrec_files[1d]) > 0
-        for: 15m
-        labels: {severity: ticket}
-        annotations:
-          summary: "The source of {{ $labels.pipeline }} lists no files. Is its mount there?"
       - alert: StreamrecFileQuarantined
         expr: streamrec_quarantined_files > 0
         labels: {severity: ticket}
@@ -49,8 +54,14 @@ groups:
         labels: {severity: ticket}
         annotations:
           summary: "A file of {{ $labels.pipeline }} ends inside a record. Its writer may have died."
-      - alert: StreamrecSkipping
+      - alert: StreamrecRejecting
         expr: increase(streamrec_skips_total[1h]) > 0
         labels: {severity: ticket}
         annotations:
-          summary: "{{ $labels.pipeline }} skipped data. The log has each range."
+          summary: "{{ $labels.pipeline }} met bad records. `streamrec status DEST` counts its dead letters by reason."
+      - alert: StreamrecErrorRateHigh
+        expr: streamrec_error_rate > 0.05
+        for: 15m
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $labels.pipeline }} rejects {{ $value | humanizePercentage }} of its records."

@@ -1,5 +1,6 @@
 # Build an image that has `pip install 'streamrec[all]'`, name it below, and put the bucket's keys in the
 # secret streamrec-credentials (AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_REGION).
+# Once a changed ConfigMap has reached the pod, load it: kubectl exec deploy/streamrec -- sh -c 'kill -HUP 1'
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -11,9 +12,9 @@ data:
     log_format = "json"
 
     [pipelines.clicks]
-    source = "s3://my-bucket/incoming/clicks"
-    to = "s3://my-bucket/tables/clicks"
-    format = "parquet"
+    source = "s3://${BUCKET}/incoming/clicks"
+    to = "s3://${BUCKET}/tables/clicks"
+    format = "delta"  # It merges the small files that a trickle makes.
     commit_interval = 60
 ---
 apiVersion: apps/v1
@@ -40,6 +41,8 @@ spec:
         - name: streamrec
           image: registry.example.com/streamrec:0.1.0
           command: [streamrec, serve, /etc/streamrec/streamrec.toml]
+          env:
+            - {name: BUCKET, value: my-bucket}
           envFrom:
             - secretRef:
                 name: streamrec-credentials

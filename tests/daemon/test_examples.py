@@ -46,13 +46,17 @@ def test_the_example_runs_and_has_the_metrics_that_alerts_and_docs_name(tmp_path
 
 def test_the_manifest_agrees_with_its_config(tmp_path, yaml, monkeypatch):
     pytest.importorskip("obstore", reason="needs the cloud extra")
+    pytest.importorskip("deltalake", reason="needs the delta extra")
     set_cloud_variables(monkeypatch, s3_variables("http://127.0.0.1:9"))  # Loading sends no request.
     monkeypatch.setattr(sys, "path", sys.path.copy())
     config_map, deployment = yaml.safe_load_all((EXAMPLES / "kubernetes.yaml").read_text())
     [(name, text)] = config_map["data"].items()
     (tmp_path / name).write_text(text)
-    config, pod = load_config(tmp_path / name), deployment["spec"]["template"]["spec"]
+    pod = deployment["spec"]["template"]["spec"]
     [container] = pod["containers"]
+    for variable in container["env"]:
+        monkeypatch.setenv(variable["name"], variable["value"])
+    config = load_config(tmp_path / name)
     assert container["command"][-1] == f"{container['volumeMounts'][0]['mountPath']}/{name}"
     assert config.address == ("0.0.0.0", container["ports"][0]["containerPort"])
     assert config.shutdown_timeout < pod["terminationGracePeriodSeconds"]
