@@ -39,6 +39,16 @@ def payload_json(payload_type: PayloadType, content: Any) -> dict[str, Any]:
     return {"fields": _fields_json(content)} if payload_type == "message" else {"data": content}
 
 
+def payload_values(payload_type: PayloadType, content: Any) -> dict[str, Any]:
+    """The whole values of that content, by the names that `payload_rows` gives them."""
+    if payload_type == "event":
+        return {row.tag: [row.tensor, row.data] for row in content}
+    if payload_type in ("example", "sequence_example"):
+        whole = payload_json("sequence_example", content)
+        return {**whole["context"], **whole["feature_lists"]}
+    return {"": content}
+
+
 def _is_set(value: Any) -> bool:
     return bool(value) if isinstance(value, str) else value is not None
 

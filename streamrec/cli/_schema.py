@@ -29,6 +29,9 @@ def schema(
     proto: ProtoFlag = None,
     message: MessageFlag = None,
     fields: FieldsFlag = None,
+    decode: Annotated[
+        bool, typer.Option("--decode", help="Give Image and Serialized specs where the bytes are such.")
+    ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the file that --schema takes.")] = False,
 ) -> None:
     """List the features, with their types, lengths and missing counts, and the spec that reads them."""
@@ -41,14 +44,14 @@ def schema(
         report_columns(sources, {**options, "limit": sample}, protobuf, proto, as_json)
         return
     with reading_progress("Scanning", options["stats"]):
-        survey = survey_records(sources, Options.among({**options, "limit": sample}))
+        survey = survey_records(sources, Options.among({**options, "limit": sample}), looks_inside_bytes=True)
     sampled = survey.records == sample
-    decoder = survey.decoder()
+    decoder = survey.decoder(decode)
     if as_json:
         observed = {"records": survey.records, "sampled": sampled, **_observed(survey)}
         emit_json({**schema_document(make_decoder(decoder)._describe()), "observed": observed})
     else:
-        _report(survey, decoder, sampled)
+        _report(survey, decoder, sampled, decode)
     if "message" in survey.types:
         note(
             "note: --proto DESCRIPTOR_SET --message NAME reads another type of message, by its fields' names"
@@ -71,7 +74,9 @@ def _observed(survey: Survey) -> dict[str, Any]:
         lengths = {"min_length": seen.shortest, "max_length": seen.longest}
         kinds = {dtype: origin.files for dtype, origin in seen.dtypes.items()}
         conflict = {"conflict": kinds} if len(kinds) > 1 else {}
-        return {"dtype": seen.dtype, **lengths, "missing": rows - seen.filled, **conflict}
+        item = seen.contents and seen.contents.spec()
+        content = {"content": item._to_json()} if item else {}
+        return {"dtype": seen.dtype, **lengths, "missing": rows - seen.filled, **conflict, **content}
 
     return {
         "types": {name: origin.count for name, origin in survey.types.items()},
@@ -83,7 +88,7 @@ def _observed(survey: Survey) -> dict[str, Any]:
     }
 
 
-def _report(survey: Survey, decoder: Any, sampled: bool) -> None:
+def _report(survey: Survey, decoder: Any, sampled: bool, decode: bool) -> None:
     def cells(name: str, seen: FeatureSurvey, rows: int) -> list[object]:
         lengths = f"{seen.shortest}..{seen.longest}" if seen.shortest < seen.longest else str(seen.longest)
         return [name, " or ".join(seen.dtypes), lengths, rows - seen.filled]
@@ -105,17 +110,22 @@ def _report(survey: Survey, decoder: Any, sampled: bool) -> None:
         return
     emit()
     if isinstance(decoder, dict):
-        _emit_specs("features", decoder)
+        _emit_specs("features", decoder, survey.feature_specs(True))
     elif isinstance(decoder, streamrec.SequenceExample):
-        _emit_specs("context", survey.feature_specs())
-        _emit_specs("sequence", survey.sequence_specs())
+        _emit_specs("context", survey.feature_specs(decode), survey.feature_specs(True))
+        _emit_specs("sequence", survey.sequence_specs(decode), survey.sequence_specs(True))
         emit("decoder = sr.SequenceExample(context, sequence)")
     else:
         emit(f"decoder = sr.{decoder!r}")
 
 
-def _emit_specs(variable: str, specs: dict[str, Any]) -> None:
+def _emit_specs(variable: str, specs: dict[str, Any], decoding: dict[str, Any]) -> None:
     emit(f"{variable} = {{")
     for name, spec in specs.items():
-        emit(f"    {json.dumps(name, ensure_ascii=False)}: sr.{spec!r},")
+        other = "" if decoding[name] == spec else f"  # With --decode: {_code(decoding[name])}"
+        emit(f"    {json.dumps(name, ensure_ascii=False)}: {_code(spec)},{other}")
     emit("}")
+
+
+def _code(spec: Any) -> str:
+    return f"sr.{spec!r}" if spec.item is None else f"sr.{spec!r}".replace("(", "(sr.", 1)

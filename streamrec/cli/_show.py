@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import sys
-from collections.abc import Iterator
-from typing import Annotated, Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
@@ -53,10 +54,13 @@ def head(
     raw: RawFlag = False,
     resume: ResumeFlag = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print whole values, as JSON lines.")] = False,
+    html: Annotated[
+        str | None, typer.Option("--html", metavar="FILE", help="Write a page that also shows the images.")
+    ] = None,
 ) -> None:
     """Show the first records, whatever they hold."""
     decoder = decoder_from(schema, max_tensor_size, protobuf_from(proto, message, fields))
-    _show(sources, {**options, "limit": records}, decoder, bool(schema or proto), raw, as_json, resume)
+    _show(sources, {**options, "limit": records}, decoder, bool(schema or proto), raw, as_json, resume, html)
 
 
 @reader_flags(without=())
@@ -89,7 +93,10 @@ def _show(
     raw: bool,
     as_json: bool,
     resume: str | None,
+    page: str | None = None,
 ) -> None:
+    if page is not None and (as_json or resume):
+        fail("--html cannot go together with --json or --resume", WRONG_CALL)
     if as_columns and raw:
         fail("--raw cannot go together with --schema or --proto", WRONG_CALL)
     bookmark = None if resume is None else Bookmark(resume)
@@ -99,13 +106,28 @@ def _show(
     if not as_columns:
         stream = streamrec.read_records(sources, **options)
     else:
-        stream = streamrec.read_batches(sources, decoder, batch_size=64, provenance=True, **options)
+        stream = streamrec.read_batches(
+            sources, decoder, batch_size=_batch_size(decoder), provenance=True, **options
+        )
     with stream, bookmark.kept(stream) if bookmark else contextlib.nullcontext(stream) as read:
         items: Iterator[Any] = _flushing(read) if options.get("follow") else read
-        if not as_columns:
-            _print_payloads(items, raw, as_json)
+        shown = _decoded_rows(items, page is not None) if as_columns else _payloads(items, raw)
+        if page is not None:
+            from streamrec.cli._html import write_page
+
+            write_page(page, ((record.title, list(record.rows()), record.values()) for record in shown))
+        elif as_json:
+            for record in shown:
+                emit_json(record.json(), indent=None)
         else:
-            _print_rows(items, as_json)
+            for number, record in enumerate(shown):
+                _table(number, record)
+
+
+def _batch_size(decoder: Any) -> int:
+    """The pixels of one record may be those of a whole video."""
+    specs = decoder.values() if isinstance(decoder, dict) else ()
+    return 1 if any(isinstance(spec.item or spec, streamrec.Image) for spec in specs) else 64
 
 
 def _flushing(items: Iterator[Any]) -> Iterator[Any]:
@@ -115,57 +137,82 @@ def _flushing(items: Iterator[Any]) -> Iterator[Any]:
         flush()
 
 
-def _print_payloads(records: Iterator[streamrec.Record], raw: bool, as_json: bool) -> None:
-    from streamrec.cli._render import payload_json, payload_rows
+class _Shown(NamedTuple):
+    """One record. Its forms are made only when they are asked for."""
+
+    title: str
+    rows: Callable[[], Iterable[tuple[str, str, str]]]  # Each has a name, a type and the values in short.
+    values: Callable[[], dict[str, Any]]  # Whole, by the names of the rows.
+    json: Callable[[], dict[str, Any]]
+
+
+def _payloads(records: Iterator[streamrec.Record], raw: bool) -> Iterator[_Shown]:
+    from streamrec.cli._render import payload_json, payload_rows, payload_values
     from streamrec.decode._identify import PayloadType, identify
 
-    for number, record in enumerate(records):
+    def shown(record: streamrec.Record) -> _Shown:
         kind: PayloadType
         try:
             kind, content = ("bytes", record.data) if raw else identify(record.data)
         except streamrec.LimitError as error:
             error.path, error.offset = record.path, record.offset
             raise
-        if as_json:
-            place = {"path": record.path, "offset": record.offset, "type": kind}
-            emit_json(place | payload_json(kind, content), indent=None)
-        else:
-            title = f"{record.path}, offset {record.offset}: {_TYPE_NAMES[kind]}"
-            _table(number, title, list(payload_rows(kind, content)))
+        return _Shown(
+            f"{record.path}, offset {record.offset}: {_TYPE_NAMES[kind]}",
+            lambda: payload_rows(kind, content),
+            lambda: payload_values(kind, content),
+            lambda: {
+                "path": record.path,
+                "offset": record.offset,
+                "type": kind,
+                **payload_json(kind, content),
+            },
+        )
+
+    return map(shown, records)
 
 
-def _print_rows(batches: Iterator[streamrec.Batch], as_json: bool) -> None:
+def _decoded_rows(batches: Iterator[streamrec.Batch], for_page: bool) -> Iterator[_Shown]:
     from streamrec.cli._render import brief
     from streamrec.decode._columns import describe_column
 
-    number = 0
+    def shown(batch: streamrec.Batch, values: dict[str, Any]) -> _Shown:
+        path, offset = values.pop("_path"), values.pop("_offset")
+        return _Shown(
+            f"{path}, offset {offset}",
+            lambda: [(name, describe_column(batch[name]), brief(value)) for name, value in values.items()],
+            lambda: values,
+            lambda: {"path": path, "offset": offset, "features": values},
+        )
+
     for batch in batches:
-        columns = {name: _rows(column) for name, column in batch.items()}
-        places = zip(columns.pop("_path"), columns.pop("_offset"), strict=True)
-        for row, (path, offset) in enumerate(places):
-            values = {name: column[row] for name, column in columns.items()}
-            if as_json:
-                emit_json({"path": path, "offset": offset, "features": values}, indent=None)
-            else:
-                rows = [(name, describe_column(batch[name]), brief(v)) for name, v in values.items()]
-                _table(number, f"{path}, offset {offset}", rows)
-            number += 1
+        columns = {name: _rows(column, for_page) for name, column in batch.items()}
+        for row in range(batch.num_rows):
+            yield shown(batch, {name: column[row] for name, column in columns.items()})
 
 
-def _rows(column: Any) -> list[Any]:
+def _rows(column: Any, for_page: bool) -> list[Any]:
     """Tensors stay arrays. A few stored bytes can describe one whose nested lists would fill the memory."""
     import numpy as np
 
-    holds_tensors = isinstance(column, streamrec.Arrays) or (
-        isinstance(column, np.ndarray) and column.ndim > 1
+    from streamrec.decode._columns import leaf_of
+
+    leaf, is_ragged = leaf_of(column), isinstance(column, streamrec.Ragged)
+    holds_tensors = isinstance(leaf, streamrec.Arrays) or (
+        isinstance(leaf, np.ndarray) and leaf.ndim > 1 + is_ragged
     )
-    if not holds_tensors:
+    if not holds_tensors or isinstance(column, streamrec.Masked):
         return list(column.tolist())
-    return [row.tolist() if row.size and row.size * row.ndim <= _SMALL_TENSOR else row for row in column]
+    if is_ragged:
+        items = _rows(column.values, for_page)
+        return [items[start:stop] for start, stop in itertools.pairwise(column.row_splits.tolist())]
+    is_listed = [0 < row.size * max(row.ndim, 1) <= _SMALL_TENSOR and not for_page for row in column]
+    return [row.tolist() if listed else row for row, listed in zip(column, is_listed, strict=True)]
 
 
-def _table(number: int, title: str, rows: list[tuple[str, str, str]]) -> None:
+def _table(number: int, record: _Shown) -> None:
+    rows = [("", name if len(name) < 80 else f"{name[:76]}...", *rest) for name, *rest in record.rows()]
     if number:
         emit()
-    emit(title)
-    emit_table(None, [("", name if len(name) < 80 else f"{name[:76]}...", *rest) for name, *rest in rows])
+    emit(record.title)
+    emit_table(None, rows)

@@ -50,13 +50,22 @@ def identify(payload: bytes) -> tuple[PayloadType, Any]:
         with contextlib.suppress(Error):
             if (event := parse_event(payload)).wall_time or event.summary.value:
                 return "event", event_rows(event, TensorReader(_MAX_SHOWN_TENSOR))
-        tensor = _parse(_proto.TensorProto, payload)
-        with contextlib.suppress(Error):
-            if tensor is not None and tensor.HasField("tensor_shape") and not has_unknown_fields(tensor):
-                return "tensor", TensorReader(_MAX_SHOWN_TENSOR).read(tensor)
+        if (array := tensor_in(payload)) is not None:
+            return "tensor", array
         if fields := _raw_fields(payload, 0, itertools.count()):
             return "message", fields
     return "bytes", payload
+
+
+def tensor_in(data: bytes) -> Any:
+    """The array that `data` holds if it is a TensorProto, and else None."""
+    with contextlib.suppress(Error):
+        if len(data) > _UNMEASURED:
+            check_parsed_size(data, _proto.TensorProto)
+        tensor = _parse(_proto.TensorProto, data)
+        if tensor is not None and tensor.HasField("tensor_shape") and not has_unknown_fields(tensor):
+            return TensorReader(_MAX_SHOWN_TENSOR).read(tensor)
+    return None
 
 
 def feature_values(feature: _proto.Feature) -> tuple[str | None, Any]:

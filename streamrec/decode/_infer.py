@@ -8,6 +8,7 @@ from typing import Any
 
 from streamrec.decode._choose import make_decoder
 from streamrec.decode._columns import Bytes, describe_column
+from streamrec.decode._contents import Contents
 from streamrec.decode._decoder import Misfit, Payloads
 from streamrec.decode._events import Events
 from streamrec.decode._identify import feature_values, identify
@@ -41,6 +42,7 @@ class FeatureSurvey:
     longest: int = 0
     steps: int = 0  # Of a sequence: all its steps, and the records that have it.
     records: int = 0
+    contents: Contents | None = None  # Of its byte strings, if the survey looks inside them.
 
     def add(self, dtype: str, path: str, filled: int, shortest: int, longest: int) -> None:
         self.dtypes[dtype].add(filled, path)
@@ -53,13 +55,18 @@ class FeatureSurvey:
         dtype, values = feature_values(feature)
         if dtype is not None:
             self.add(dtype, path, int(len(values) > 0), len(values), len(values))
+        if dtype == "bytes" and self.contents:
+            self.contents.add(values)
 
     @property
     def dtype(self) -> str:
         """The most common one. Reading the others then fails, which is better than leaving them out."""
         return max(self.dtypes, key=lambda dtype: self.dtypes[dtype].count)
 
-    def spec(self, complete: bool, nullable: bool = True) -> Spec:
+    def spec(self, complete: bool, nullable: bool = True, decodes: bool = False) -> Spec:
+        """With `decodes`, byte strings that are all images or all tensors are read as such."""
+        if decodes and self.dtype == "bytes" and self.contents and (item := self.contents.spec()):
+            return item if complete and self.longest == 1 else VarLen(item)
         if not self.filled or self.shortest != self.longest or not (complete or nullable):
             return VarLen(self.dtype)
         return (Fixed if complete else Nullable)(self.dtype, () if self.longest == 1 else (self.longest,))
@@ -68,12 +75,15 @@ class FeatureSurvey:
 class Survey:
     """Gathers what records hold. Its memory grows with the number of features, not of records."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, looks_inside_bytes: bool = False) -> None:
+        def unseen() -> FeatureSurvey:
+            return FeatureSurvey(contents=Contents() if looks_inside_bytes else None)
+
         self.records = 0
         self.types: defaultdict[str, Origin] = defaultdict(Origin)
         self.tensors: Counter[tuple[str, tuple[int, ...] | None]] = Counter()
-        self._features: defaultdict[str, FeatureSurvey] = defaultdict(FeatureSurvey)
-        self._sequences: defaultdict[str, FeatureSurvey] = defaultdict(FeatureSurvey)
+        self._features: defaultdict[str, FeatureSurvey] = defaultdict(unseen)
+        self._sequences: defaultdict[str, FeatureSurvey] = defaultdict(unseen)
         self._examples = make_decoder(None)
 
     def add(self, payloads: Bytes, path: str) -> None:
@@ -93,6 +103,8 @@ class Survey:
             lengths = lengths[lengths > 0]
             shortest, longest = (int(lengths.min()), int(lengths.max())) if len(lengths) else (0, 0)
             self._features[name].add(describe_column(column.values), path, len(lengths), shortest, longest)
+            if isinstance(column.values, Bytes) and (contents := self._features[name].contents):
+                contents.add(column.values._memoryviews())
 
     def _add_one(self, payload: bytes, path: str) -> None:
         payload_type, content = identify(payload)
@@ -123,26 +135,28 @@ class Survey:
         """The feature lists, by name."""
         return {name: seen for name, seen in sorted(self._sequences.items()) if seen.dtypes}
 
-    def feature_specs(self) -> dict[str, Spec]:
+    def feature_specs(self, decodes: bool = False) -> dict[str, Spec]:
         """A batch has one column a name, so a feature that is named like a feature list is left out."""
         lists = self.sequences()
         features = {name: seen for name, seen in self.features().items() if name not in lists}
-        return {name: seen.spec(seen.filled == self.examples) for name, seen in features.items()}
-
-    def sequence_specs(self) -> dict[str, Spec]:
         return {
-            name: seen.spec(seen.filled == seen.steps and seen.records == self.examples, nullable=False)
+            name: seen.spec(seen.filled == self.examples, True, decodes) for name, seen in features.items()
+        }
+
+    def sequence_specs(self, decodes: bool = False) -> dict[str, Spec]:
+        return {
+            name: seen.spec(seen.filled == seen.steps and seen.records == self.examples, False, decodes)
             for name, seen in self.sequences().items()
         }
 
-    def decoder(self) -> Any:
+    def decoder(self, decodes: bool = False) -> Any:
         """What to pass as `decoder` to read these records. Where they differ, the most common kind wins."""
         others = {name: seen.count for name, seen in self.types.items() if not name.endswith("example")}
         commonest = max(others, key=others.__getitem__, default=None)
         if commonest is None or others[commonest] <= self.examples:
             if "sequence_example" in self.types:
-                return SequenceExample(self.feature_specs(), self.sequence_specs())
-            return self.feature_specs() if self.records else None
+                return SequenceExample(self.feature_specs(decodes), self.sequence_specs(decodes))
+            return self.feature_specs(decodes) if self.records else None
         if commonest == "tensor":
             dtypes, shapes = map(set, zip(*self.tensors, strict=True))
             if len(dtypes) > 1:

@@ -63,12 +63,14 @@ def infer_schema(source: object, **options: Any) -> Any:
     return _decoder_of(survey_records(source, Options(**options)))
 
 
-def survey_records(source: object, options: Options, *, stops_at_events: bool = False) -> Survey:
+def survey_records(
+    source: object, options: Options, *, stops_at_events: bool = False, looks_inside_bytes: bool = False
+) -> Survey:
     """What the records hold. Events all have the same columns, so the first ones may stand for the rest."""
     from streamrec.decode._infer import Survey
 
     _refuse_endless(options)
-    survey = Survey()
+    survey = Survey(looks_inside_bytes=looks_inside_bytes)
     with PayloadStream(options.make_source(source), options) as stream:
         for path, payloads in stream:
             for group in _groups(payloads):
