@@ -1,16 +1,15 @@
-"""JPEG records for the training examples: stripes in three directions, under noise. Needs pillow."""
+"""JPEG records for the training examples: stripes in three directions, under noise."""
 
-import io
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+import simplejpeg  # It comes with the `images` extra.
 
 import streamrec as sr
 
 SIDE = 16
 CLASSES = 3
-FEATURES = {"image": sr.Fixed("bytes"), "label": sr.Fixed("int64")}
+FEATURES = {"image": sr.Image((SIDE, SIDE, 1)), "label": sr.Fixed("int64")}
 
 
 def write_shards(folder: Path, name: str, shards: int, records: int, seed: int) -> str:
@@ -28,19 +27,16 @@ def _draw(label: int, random: np.random.Generator) -> bytes:
     y, x = np.mgrid[:SIDE, :SIDE]
     stripes = np.sin((x, y, x + y)[label] * 1.2 + random.uniform(0, 2 * np.pi))
     pixels = 128 + 60 * stripes + random.normal(0, 40, stripes.shape)
-    file = io.BytesIO()
-    Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(file, "JPEG")
-    return file.getvalue()
+    return simplejpeg.encode_jpeg(pixels.clip(0, 255).astype(np.uint8)[..., None], colorspace="GRAY")
 
 
-def decode(batch: sr.Batch) -> dict[str, np.ndarray]:
-    """A transform: it runs on worker threads, and pillow decodes without the GIL."""
-    images = np.stack([np.asarray(Image.open(io.BytesIO(jpeg))) for jpeg in batch["image"]])
-    return {"image": images.astype(np.float32) / 128 - 1, "label": batch["label"]}
+def scale(batch: sr.Batch) -> dict[str, np.ndarray]:
+    """A transform. It runs on worker threads, after `sr.Image` has decoded the batch's files to uint8."""
+    return {"image": batch["image"][..., 0].astype(np.float32) / 128 - 1, "label": batch["label"]}
 
 
-def decode_and_augment(batch: sr.Batch) -> dict[str, np.ndarray]:
+def augment(batch: sr.Batch) -> dict[str, np.ndarray]:
     """Random choices come from `batch.seed`, so a resumed or repeated run makes the same ones."""
-    columns = decode(batch)
+    columns = scale(batch)
     signs = np.random.default_rng(batch.seed).choice(np.float32([-1, 1]), (batch.num_rows, 1, 1))
     return {**columns, "image": columns["image"] * signs}

@@ -1,11 +1,11 @@
-"""Train a small JAX model on JPEG records. JAX takes numpy columns as they are. Needs jax and pillow."""
+"""Train a small JAX model on JPEG records. Needs jax and the `images` extra."""
 
 import tempfile
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
-from jpeg_records import CLASSES, FEATURES, SIDE, decode, decode_and_augment, write_shards
+from jpeg_records import CLASSES, FEATURES, SIDE, augment, scale, write_shards
 
 import streamrec as sr
 
@@ -23,7 +23,7 @@ def step(weights, images, labels):
 
 
 def accuracy(weights, source: str) -> float:
-    with sr.read_batches(source, FEATURES, transform=decode) as batches:
+    with sr.read_batches(source, FEATURES, transform=scale) as batches:
         hits = [logits(weights, batch["image"]).argmax(1) == batch["label"] for batch in batches]
     return float(jnp.concatenate(hits).mean())
 
@@ -48,7 +48,7 @@ def main(folder: Path) -> None:
             shuffle=True,
             seed=0,
             epoch=epoch,
-            transform=decode_and_augment,
+            transform=augment,
         ) as batches:
             for batch in batches:
                 weights = step(weights, batch["image"], batch["label"])

@@ -1,10 +1,10 @@
-"""Train a small PyTorch model on JPEG records. Needs the `torch` extra and pillow."""
+"""Train a small PyTorch model on JPEG records. Needs the `torch` and `images` extras."""
 
 import tempfile
 from pathlib import Path
 
 import torch
-from jpeg_records import CLASSES, FEATURES, decode, decode_and_augment, write_shards
+from jpeg_records import CLASSES, FEATURES, augment, scale, write_shards
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -12,7 +12,7 @@ from streamrec.torch import Dataset
 
 
 def accuracy(model: nn.Module, source: str) -> float:
-    held_out = Dataset(source, FEATURES, batch_size=256, transform=decode)
+    held_out = Dataset(source, FEATURES, batch_size=256, transform=scale)
     with torch.no_grad():
         hits = [model(batch["image"][:, None]).argmax(1) == batch["label"] for batch in held_out]
     return torch.cat(hits).float().mean().item()
@@ -26,7 +26,7 @@ def main(folder: Path) -> None:
         nn.Conv2d(1, 8, 5), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, CLASSES)
     )
     optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
-    dataset = Dataset(train, FEATURES, batch_size=64, shuffle=True, seed=0, transform=decode_and_augment)
+    dataset = Dataset(train, FEATURES, batch_size=64, shuffle=True, seed=0, transform=augment)
     # The dataset makes the batches, so the loader must not.
     loader = DataLoader(dataset, batch_size=None, num_workers=2, persistent_workers=True)
 

@@ -12,8 +12,8 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("framework", ["torch", "jax"])
 def test_the_model_learns(framework):
-    if not all(map(importlib.util.find_spec, (framework, "PIL"))):
-        pytest.skip(f"needs {framework} and pillow")
+    if not all(map(importlib.util.find_spec, (framework, "simplejpeg"))):
+        pytest.skip(f"needs {framework} and the images extra")
     # On Linux, JAX would otherwise look for a TPU.
     environment = {**os.environ, "JAX_PLATFORMS": "cpu", "OMP_NUM_THREADS": "1"}
     command = [sys.executable, EXAMPLES / f"train_{framework}.py"]
