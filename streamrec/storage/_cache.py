@@ -32,6 +32,7 @@ _FOLDER = ".streamrec-cache-1"  # Hidden, so that no source lists it. The number
 _COPY_NAME = re.compile(r"[0-9a-f]{40}")
 _PRESENT = 1 << 32  # Set in a table's entry beside the checksum, so that a hole matches no piece.
 _BLOCK = 4096
+_LARGE_PAGE = 2 << 20  # Linux keeps aligned writes in large pages, which are quicker to read back.
 _LOCK_SECONDS = 1.0
 _FREED_SHARE = 0.05  # Of the limit, beyond what is needed, so that the folder is not measured at each write.
 
@@ -48,7 +49,8 @@ class Copy:
         self._folder = os.path.join(cache.folder, _FOLDER)
         self._path = os.path.join(self._folder, digest.hexdigest()[:40])
         self._seed = int.from_bytes(digest.digest()[-4:])
-        self._data_start = _whole_blocks(8 * -(-size // PIECE))
+        alignment = _LARGE_PAGE if size >= 16 * _LARGE_PAGE else _BLOCK
+        self._data_start = _whole_blocks(8 * -(-size // PIECE), alignment)
         self._is_touched = False
 
     def _entry(self, number: int, *parts: Buffer) -> int:
@@ -181,5 +183,5 @@ def _lock(fd: int) -> bool:
     return False
 
 
-def _whole_blocks(size: int) -> int:
-    return -(-size // _BLOCK) * _BLOCK
+def _whole_blocks(size: int, block: int = _BLOCK) -> int:
+    return -(-size // block) * block

@@ -209,6 +209,13 @@ def test_files_on_a_mount_are_cached_and_those_on_a_local_disk_are_not(s3_mount,
     assert payloads(path, cache_dir=tmp_path) == PAYLOADS[:50:-1]
 
 
+def test_a_large_file_reads_back_from_its_copy(tmp_path):
+    copy, data = Copy(Cache(str(tmp_path), 1 << 30), "large", 1 << 32), DATA[: 2 * PIECE]
+    for offset in (0, (1 << 32) - len(data)):
+        copy.store(offset, data)
+        assert copy.readinto(offset, memoryview(found := bytearray(len(data)))) == len(data) and found == data
+
+
 def test_any_range_of_a_partial_copy_reads_right(tmp_path):
     rng, copy = random.Random(0), Copy(Cache(str(tmp_path), 1 << 30), "file", len(DATA))
     stored = {0, 1, 2, 5, 7}
