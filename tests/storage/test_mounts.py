@@ -140,6 +140,23 @@ async def test_killing_the_mount_in_mid_read(s3, s3_mount, follow):
             assert await anext(records, None) is None
 
 
+async def test_killing_the_rclone_mount_of_a_source_in_mid_ingest(s3, rclone_mount, tmp_path):
+    for name in "ab":
+        s3.put(f"{rclone_mount.url}/{name}", frames(PAYLOADS))
+    await until((rclone_mount.path / "b").exists, 60)
+    got, stats, tuning = [], sr.Stats(), {"batch_size": 10, "io_retries": None, **SMALL}
+
+    async def sink(batch):
+        if not got:
+            tasks.start_soon(outage, rclone_mount, stats)
+            await anyio.lowlevel.checkpoint()
+        got.extend(batch["payload"].tolist())
+
+    async with anyio.create_task_group() as tasks:
+        await sr.ingest(rclone_mount.path, sink, sr.Payloads(), state=tmp_path, stats=stats, **tuning)
+    assert got == PAYLOADS * 2 and sr.sinks.stored_cursor(tmp_path).records == len(got)
+
+
 async def test_killing_the_s3_server_in_mid_read(s3, s3_url):
     s3.put(f"{s3_url}/a", frames(PAYLOADS))
     s3.put(f"{s3_url}/b", frames(PAYLOADS[::-1]))
