@@ -51,6 +51,9 @@ from .pipeline._batches import BatchStream as BatchStream
 from .pipeline._batches import read_batches as read_batches
 from .pipeline._count import count_records as count_records
 from .pipeline._cursor import Cursor as Cursor
+from .pipeline._dataset import Dataset as Dataset
+from .pipeline._dataset import dataset as dataset
+from .pipeline._dataset import mix as mix
 from .pipeline._records import Record as Record
 from .pipeline._records import RecordStream as RecordStream
 from .pipeline._records import read_records as read_records

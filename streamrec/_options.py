@@ -37,7 +37,8 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 OnError = Literal["raise", "skip", "skip_file", "dead_letter"]
 # Every function takes the options of "read". `read_batches` adds "batch", and `ingest` takes all three.
-Scope = Literal["read", "batch", "ingest"]
+# Only `read_batches` takes those of "repeat".
+Scope = Literal["read", "batch", "repeat", "ingest"]
 
 _MIB = 1 << 20
 
@@ -149,6 +150,10 @@ def _check_shard(name: str, value: Any) -> tuple[int, int]:
     if index >= count:
         raise ValueError(f"the shard's index must be below the count, and {index} is not below {count}")
     return index, count
+
+
+def _check_repeat(name: str, value: Any) -> bool | int:
+    return value if isinstance(value, bool) else _checks.integer(name, value, 1)
 
 
 def _parse_shard(text: str) -> tuple[int, int]:
@@ -281,6 +286,9 @@ class Options:
         flag=False,
         config=False,
     )
+    repeat: bool | int = _row(
+        False, Kind(_check_repeat), "Read this many epochs, or with True go on for ever.", "repeat"
+    )
 
     # Writing to a sink.
     create: bool = _row(
@@ -323,6 +331,8 @@ class Options:
         self.buffer_size = self.buffer_size or min(4 * _MIB, max(self.memory_limit // 32, 1 << 14))
         if self.follow and self.shuffle:
             raise ValueError("shuffle=True needs a fixed list of files, so it cannot go with follow=True")
+        if self.follow and self.repeat:
+            raise ValueError("a followed source has no end, so follow=True cannot go with repeat")
         if self.follow and self.drop_remainder:
             raise ValueError("follow=True sends short batches, so it cannot go with drop_remainder=True")
 

@@ -27,7 +27,7 @@ INGEST_ARGUMENTS = {
 FUNCTIONS = {
     sr.read_records: (["read"], set()),
     sr.count_records: (["read"], set()),
-    sr.read_batches: (["read", "batch"], {"decoder"}),
+    sr.read_batches: (["read", "batch", "repeat"], {"decoder"}),
     sr.ingest: (["read", "batch", "ingest"], INGEST_ARGUMENTS),
     sr.ingest_blocking: (["read", "batch", "ingest"], INGEST_ARGUMENTS),
 }

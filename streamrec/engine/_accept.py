@@ -62,7 +62,9 @@ class Accepted(NamedTuple):
 
 class Acceptor:
     def __init__(self, scheduler: Scheduler, plan: Plan, decoding: Decoding | None) -> None:
-        self.abandoned: set[int] = set()  # The numbers of quarantined splits, whose readers can stop.
+        self.abandoned: set[tuple[int, int]] = (
+            set()
+        )  # The keys of quarantined splits, whose readers can stop.
         self._scheduler = scheduler
         self._plan = plan
         self._options = plan.options
@@ -113,13 +115,13 @@ class Acceptor:
         first, errors, error, given_up = 0, self._errors, decoded.error, set(self.abandoned)
         for step in decoded.progress:
             first += len(step.rows)
-            if step.split is not None and step.split.number in given_up:
+            if step.split is not None and step.split.key in given_up:
                 continue
             if step.skip and most is not None and (errors := errors + 1) > most:
                 error = _too_many_errors(step.skip, most)
                 break
             if step.ending and step.ending.state == "quarantined":
-                given_up.add(step.split.number)
+                given_up.add(step.split.key)
             steps.append(step)
             kept[first - len(step.rows) : first] = True
         decoded.progress, decoded.error = steps, error
@@ -149,7 +151,7 @@ class Acceptor:
                 self._errors += 1
                 trail.skips.append((count, step.skip))
             if step.ending and step.ending.state == "quarantined":
-                self.abandoned.add(step.split.number)
+                self.abandoned.add(step.split.key)
                 plan.stats.quarantined[step.split.entry.path] = str(step.ending.cause)
             if step.place is not None:
                 self._passed += step.passed

@@ -6,7 +6,6 @@ only to fill a batch up again after a record has been rejected.
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import AsyncIterator, Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -73,7 +72,7 @@ async def make_batches(
         nbytes = sum(
             part.source.trail.nbytes(part.stop) - part.source.trail.nbytes(part.start) for part in parts
         )
-        columns = await scheduler.run("decode", DECODING, _join_columns, parts)
+        columns = await scheduler.run("decode", DECODING, _join_parts, parts)
         last = parts[-1]
         batch = Batch(
             columns, records, seed=batch_seed(base_seed, last.source.trail.records + last.stop - records)
@@ -128,29 +127,39 @@ async def make_batches(
         yield [await joined(carried), Delivery(None, trail)], 0
 
 
-def _join_columns(parts: list[_Part]) -> dict[str, Column]:
-    """With no spec, a part lacks the features that none of its records has. They are empty in its rows."""
-    pieces = [part.columns() for part in parts]
-    joined = {}
-    names = dict.fromkeys(itertools.chain(*pieces))
-    for name in names if len(names) == len(pieces[0]) else sorted(names):
-        model: Any = next(piece[name] for piece in pieces if name in piece)
-        joined[name] = concat_columns(
-            [
-                piece[name]
-                if name in piece
-                else Ragged(model.values[:0], np.zeros(part.stop - part.start + 1))
-                for piece, part in zip(pieces, parts, strict=True)
-            ]
-        )
-    return joined
+def _join_parts(parts: list[_Part]) -> dict[str, Column]:
+    return join_columns([part.columns() for part in parts], [part.stop - part.start for part in parts])
+
+
+def join_columns(pieces: list[dict[str, Column]], counts: list[int]) -> dict[str, Column]:
+    """The rows of all the pieces, which have `counts` rows."""
+    pieces = with_same_names(pieces, counts)
+    return {name: concat_columns([piece[name] for piece in pieces]) for name in pieces[0]}
+
+
+def with_same_names(pieces: list[dict[str, Column]], counts: list[int]) -> list[dict[str, Column]]:
+    """With no spec, a piece lacks the features that none of its records has. They are empty in its rows."""
+    models: dict[str, Any] = {name: column for piece in pieces for name, column in piece.items()}
+    if all(len(piece) == len(models) for piece in pieces):
+        return pieces
+
+    def empty(name: str, count: int) -> Ragged:
+        if not isinstance(models[name], Ragged):
+            raise ValueError(f"some rows have the column {name!r}, and others do not")
+        return Ragged(models[name].values[:0], np.zeros(count + 1))
+
+    names = list(models) if len(models) == len(pieces[0]) else sorted(models)
+    return [
+        {name: piece[name] if name in piece else empty(name, count) for name in names}
+        for piece, count in zip(pieces, counts, strict=True)
+    ]
 
 
 async def transform_batches(
     batches: AsyncIterator[tuple[list[Delivery], int]],
     scheduler: Scheduler,
     options: Options,
-    decoding: Decoding,
+    decoding: Decoding | None,
 ) -> AsyncIterator[tuple[list[Delivery], int]]:
     """Run the user's transform on the workers. Quick ones take several batches in a task."""
     batch_bytes: int | None = None
@@ -181,7 +190,7 @@ async def transform_batches(
 
 
 def _transform_all(
-    deliveries: list[Delivery], options: Options, decoding: Decoding
+    deliveries: list[Delivery], options: Options, decoding: Decoding | None
 ) -> tuple[list[Delivery], int | None, BaseException | None]:
     """The transformed deliveries, the size of the first batch, and the error that stopped the rest."""
     done: list[Delivery] = []
@@ -194,14 +203,14 @@ def _transform_all(
     return done, next((d.batch.nbytes for d in done if d.batch is not None), None), error
 
 
-def _transform(delivery: Delivery, options: Options, decoding: Decoding) -> Delivery:
+def _transform(delivery: Delivery, options: Options, decoding: Decoding | None) -> Delivery:
     batch, transform = delivery.batch, options.transform
     assert batch is not None and transform is not None
     skips = delivery.skips
     try:
         returned = transform(batch)
     except Exception as error:
-        if not delivery.parts:
+        if not delivery.parts or decoding is None:
             raise
         # The function may have changed its batch before it raised, so each further try decodes anew.
         bundle = Bundle.join([_records_of(part) for part in delivery.parts])

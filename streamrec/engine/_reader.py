@@ -26,7 +26,7 @@ from streamrec.engine._scheduler import Condition, Scheduler, Task
 from streamrec.engine._split_reader import SplitReader
 from streamrec.plan._place import Place
 from streamrec.plan._plan import Plan
-from streamrec.plan._split import Progress, Split
+from streamrec.plan._split import Progress, Split, miscounted
 from streamrec.records._reader import FrameReader
 from streamrec.storage._files import FileSystems
 from streamrec.storage._input import Input, Window, open_input
@@ -108,6 +108,10 @@ class Queue:
 
     def put_ending(self, last: Progress) -> None:
         """Let the ending ride on the split's last records, if they are still here."""
+        if skip := miscounted(last):
+            if self._reader.options.on_error == "raise":
+                raise skip.error
+            last.skip = skip
         step = self.bundles[-1][0].progress[-1] if self.bundles else None
         if isinstance(step, Progress) and step.rows and step.split is last.split and last.skip is None:
             step.ending = last.ending
@@ -124,7 +128,7 @@ class Reader:
         plan: Plan,
         splits: Iterable[Split],
         share: float = 1.0,
-        abandoned: Container[int] = (),
+        abandoned: Container[tuple[int, int]] = (),
     ) -> None:
         self.scheduler = scheduler
         self.options = options = plan.options
@@ -137,7 +141,7 @@ class Reader:
         self.is_slow = False  # An input has had to fetch, so storage is using its part of the memory.
         self.room, self.arrived = Condition(scheduler), Condition(scheduler)
         self.file_systems = FileSystems()
-        self.abandoned = abandoned  # The numbers of the splits whose rest nobody wants.
+        self.abandoned = abandoned  # The keys of the splits whose rest nobody wants.
         # Where followed compressed files ended, with their inflaters, so that growth costs only the new part.
         self.parked: dict[str, tuple[Place | None, FrameReader | None, int]] = {}
         self._plan = plan

@@ -94,7 +94,7 @@ class SplitReader:
         end = self._split.end
         if not self._has_ended and (
             (end is not None and self._place.offset >= end and not self._must_overlap)
-            or self._split.number in self._reader.abandoned
+            or self._split.key in self._reader.abandoned
         ):
             self._end(Ending("done"))
         return self._has_ended

@@ -13,9 +13,12 @@ from typing import Any
 from streamrec._options import Options
 from streamrec._stats import Stats
 from streamrec.decode._batch import Batch
-from streamrec.decode._choose import DecoderLike, make_decoder
-from streamrec.pipeline._batches import BatchStream
+from streamrec.decode._choose import DecoderLike
+from streamrec.discovery._source import Source
+from streamrec.pipeline._batches import BatchStream, decoders_of
 from streamrec.pipeline._cursor import Cursor
+from streamrec.pipeline._source_stream import source_of
+from streamrec.stages._records import Records
 
 # Names such as the built-in sinks give their parts, to try a source's patterns on.
 SAMPLE_PARTS = tuple(
@@ -52,15 +55,17 @@ class BatchSource(ABC):
 
 class RecordSource(BatchSource):
     def __init__(self, source: object, decoder: DecoderLike, options: Options) -> None:
-        self._source = options.make_source(source, late_shards=True)  # A later run reads them.
-        self._decoder = make_decoder(decoder)
+        self._source = source_of(source, options, late_shards=True)  # A later run reads them.
+        self._decoders = decoders_of(self._source, decoder)
         self._options = options
         self._kinds: Mapping[str, str] = {}
         self._latest: BatchStream | None = None
 
     def reading(self, source: object, options: Options) -> RecordSource:
         """Other files, decoded in the same way."""
-        other = RecordSource(source, self._decoder, options)
+        if not isinstance(self._source, Source | Records):
+            raise TypeError("other files cannot be read through a dataset's stages")
+        other = RecordSource(source, self._decoders[0], options)
         other._kinds = self._kinds
         return other
 
@@ -69,21 +74,26 @@ class RecordSource(BatchSource):
         return self._latest is None or self._latest._is_replayable
 
     def _describe(self) -> dict[str, Any]:
-        return self._decoder._describe()
+        if isinstance(self._source, Source | Records):
+            return self._decoders[0]._describe()
+        return {"decoder": "dataset", "features": None}
 
     def _feed(self, resume: Cursor | None, stats: Stats, options: Options) -> BatchStream:
         options = dataclasses.replace(options, resume=resume, stats=stats)
-        self._latest = BatchStream(self._source, options, self._decoder, sink_kinds=self._kinds)
+        decoder = self._decoders[0] if isinstance(self._source, Source) else None
+        self._latest = BatchStream(self._source, options, decoder, sink_kinds=self._kinds)
         return self._latest
 
     def _would_list(self, destination: str) -> bool:
-        return self._source.would_list(destination, SAMPLE_PARTS)
+        return isinstance(self._source, Source) and self._source.would_list(destination, SAMPLE_PARTS)
 
     def _keep_kinds(self, kinds: Mapping[str, str]) -> None:
         if self._options.transform is None:  # What a transform gave says nothing of what it was given.
             self._kinds = kinds
 
     def _whereabouts(self) -> dict[str, Any] | None:
+        if not isinstance(self._source, Source):
+            return None
         folder = os.getcwd()
         paths = [
             part.path

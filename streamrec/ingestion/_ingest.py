@@ -26,6 +26,7 @@ from streamrec.ingestion._replay import Replay, ReplayJob
 from streamrec.ingestion._sink import LoggedSink, Sink, as_sink, is_async
 from streamrec.ingestion._state import SinkWithState
 from streamrec.pipeline._cursor import Cursor
+from streamrec.pipeline._dataset import Dataset
 from streamrec.records._frames import Skip
 from streamrec.storage._urls import Url
 
@@ -132,7 +133,7 @@ async def ingest(
         if state is not None:
             raise ValueError(f"{type(sink).__name__} keeps its cursor in its destination; leave out state")
         name, output = sink.destination, sink._destination
-        if decoder is None and not isinstance(source, BatchSource):
+        if decoder is None and not isinstance(source, BatchSource | Dataset):
             decoder = sink._default_decoder()
     elif state is not None:
         output = open_destination(state, state_storage_options)

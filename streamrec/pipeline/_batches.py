@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from streamrec._options import OnError, Options, takes_options
@@ -16,9 +16,14 @@ from streamrec.discovery._source import Source
 from streamrec.engine._batch import Delivery
 from streamrec.engine._decode import Decoding
 from streamrec.pipeline._cursor import Cursor
-from streamrec.pipeline._source_stream import SourceStream, cursor_at
+from streamrec.pipeline._length import count_batches
+from streamrec.pipeline._source_stream import SourceStream, cursor_at, source_of
 from streamrec.records._frames import Skip
 from streamrec.stages import _read
+from streamrec.stages._deliver import StagesPlan
+from streamrec.stages._map import Map
+from streamrec.stages._records import Records
+from streamrec.stages._rows import Stage
 
 if TYPE_CHECKING:
     from streamrec.decode._arrow_rows import ArrowExport
@@ -33,9 +38,9 @@ class BatchStream(SourceStream[Batch]):
 
     def __init__(
         self,
-        source: Source,
+        source: Source | Stage,
         options: Options,
-        decoder: Decoder,
+        decoder: DecoderLike = None,
         *,
         sink_kinds: Mapping[str, str] | None = None,
     ) -> None:
@@ -44,9 +49,24 @@ class BatchStream(SourceStream[Batch]):
         It keeps a ledger, cuts batches by bytes too, and gives an empty batch when only the cursor has moved.
         """
         self._is_for_sink = sink_kinds is not None
-        runs_user_code = options.transform is not None or decoder._runs_user_code
+        self._source, self._kinds = source, sink_kinds or {}
+        decoders, has_map = decoders_of(source, decoder), isinstance(source, Stage) and _has_map(source)
+        runs_user_code = options.transform is not None or has_map or any(d._runs_user_code for d in decoders)
         super().__init__(source, options, is_tracked=self._is_for_sink, runs_user_code=runs_user_code)
-        self._decoder = decoder._for_read(sink_kinds or {})
+        self._decoder = decoders[0]._for_read(self._kinds)
+
+    def __len__(self) -> int:
+        """How many batches the stream gives in all. It raises TypeError unless that is cheap to know."""
+        if self._length is None:
+            raise TypeError("the number of batches is not known before they are read: see docs/datasets.md")
+        return self._length
+
+    def __bool__(self) -> bool:
+        return True
+
+    @cached_property
+    def _length(self) -> int | None:
+        return count_batches(self._source, self._plan.options, self._plan.resume)
 
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
         """Give the batches to pyarrow, Polars or DuckDB. The first batch fixes the schema."""
@@ -61,7 +81,11 @@ class BatchStream(SourceStream[Batch]):
     def _no_rows(self) -> Batch:
         """A batch of no rows, with the columns that are known without calling a user's function."""
         options = self._plan.options
-        if options.transform is not None or self._decoder._runs_user_code:
+        if (
+            options.transform is not None
+            or isinstance(self._plan, StagesPlan)
+            or self._decoder._runs_user_code
+        ):
             return Batch({}, 0)
         return Batch(Decoding(self._decoder, options).empty_columns(), 0)
 
@@ -73,6 +97,8 @@ class BatchStream(SourceStream[Batch]):
         options = self._plan.options
         cuts_by_bytes = self._is_for_sink and not options.drop_remainder
         batch_bytes = max(1, options.memory_limit // _SINK_BATCHES_IN_MEMORY) if cuts_by_bytes else None
+        if isinstance(self._plan, StagesPlan):
+            return _read.read_stages(self._scheduler, self._plan, self._kinds, batch_bytes)
         return _read.read_batches(self._scheduler, self._plan, self._decoder, batch_bytes)
 
     def _unpack(self, result: list[Delivery]) -> Iterator[Batch]:
@@ -97,6 +123,18 @@ class BatchStream(SourceStream[Batch]):
                 handed = [batch]
                 del batch  # So that a batch which the consumer drops is freed.
                 yield handed.pop()
+
+
+def decoders_of(source: Source | Stage, decoder: DecoderLike) -> list[Decoder]:
+    if isinstance(source, Source):
+        return [make_decoder(decoder)]
+    if decoder is not None:
+        raise TypeError("a dataset has its own decoder: give this one to sr.dataset")
+    return [stage.decoder for stage in source.stages() if isinstance(stage, Records)]
+
+
+def _has_map(last: Stage) -> bool:
+    return any(isinstance(stage, Map) for stage in last.stages())
 
 
 @takes_options
@@ -142,6 +180,7 @@ def read_batches(
     seed: int = 0,
     epoch: int = 0,
     shuffle_bytes: int = 64 << 20,
+    repeat: bool | int = False,
 ) -> BatchStream:
     """Stream TFRecord data as batches of numpy columns, with every checksum verified.
 
@@ -151,10 +190,11 @@ def read_batches(
                 batch["label"], batch["tokens"].values, batch.cursor
 
     `source` is as for `read_records`. `decoder` is a mapping of feature specs, None for every feature, one
-    of `SequenceExample`, `Tensors`, `Events` and `Payloads`, or a function from payloads to columns.
+    of `SequenceExample`, `Tensors`, `Events` and `Payloads`, or a function from payloads to columns. A
+    `Dataset` is a source that has its own decoder.
 
     `batch_size`, `drop_remainder`, `transform` and `provenance` shape the batches. `shuffle` gives a random
     order that `seed` and `epoch` reproduce. The other options are those of `read_records`.
     """
     options = Options.among(locals())
-    return BatchStream(options.make_source(source), options, make_decoder(decoder))
+    return BatchStream(source_of(source, options), options, decoder)

@@ -11,7 +11,7 @@ from streamrec._stats import Stats
 from streamrec._threads import io_pool
 from streamrec.engine._accept import Trail
 from streamrec.pipeline._cursor import Cursor
-from streamrec.pipeline._source_stream import SourceStream
+from streamrec.pipeline._source_stream import SourceStream, records_of
 from streamrec.plan._split import Split
 from streamrec.records._frames import Skip
 from streamrec.records._index import load_index
@@ -35,7 +35,7 @@ class _Count(SourceStream[None]):
             )
 
     def _count_index(self, split: Split) -> bool:
-        index = load_index(split.entry.location) if split.entry.location else None
+        index = load_index(split.entry.location) if split.entry.location and split.is_whole else None
         if index is not None:
             self.stats.records += len(index)
             self.stats.files_done += 1
@@ -93,7 +93,7 @@ def count_records(
     options = Options.among(locals())
     if options.follow:
         raise ValueError("a followed source has no end to count to")
-    stream = _Count(options.make_source(source), options)
+    stream = _Count(records_of(source, options), options)
     before = stream.stats.records
     with stream:
         next(stream, None)

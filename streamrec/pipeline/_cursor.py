@@ -6,7 +6,7 @@ Pickles name this module, so `Cursor` must stay here.
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, ClassVar
@@ -14,8 +14,10 @@ from typing import Any, ClassVar
 from streamrec._errors import CursorError
 from streamrec.plan._ledger import DISPLACED, FileProgress, LedgerState
 from streamrec.plan._listing import ListingState
+from streamrec.plan._merge import merged
 from streamrec.plan._place import stored, stored_count
 from streamrec.plan._plan import Bookmark
+from streamrec.plan._positions import DatasetState, MergedState
 from streamrec.plan._shuffled import ShuffleState
 
 _FORMAT = "streamrec.cursor"
@@ -78,6 +80,21 @@ class Cursor:
         except (KeyError, TypeError, ValueError, RecursionError) as error:
             raise CursorError(f"the cursor is damaged ({type(error).__name__}: {error})") from error
 
+    @staticmethod
+    def merge(cursors: Iterable[Cursor]) -> Cursor:
+        """The position of a whole job, from one cursor for each of its shards, in any order.
+
+        Every shard of the next job resumes from it, however many they are, and each remaining row comes once.
+        With the same number of shards, the order is the same too.
+        """
+        given = list(cursors)
+        for cursor in given:
+            if not isinstance(cursor, Cursor):
+                raise TypeError(
+                    f"only cursors can be merged, not {type(cursor).__name__}: use Cursor.from_json"
+                )
+        return Cursor(merged([cursor._bookmark for cursor in given]))
+
     def __eq__(self, other: object) -> bool:
         return self._bookmark == other._bookmark if isinstance(other, Cursor) else NotImplemented
 
@@ -111,7 +128,8 @@ class _SequenceState:
 
 
 _KINDS: dict[str, Any] = {
-    kind.KIND: kind for kind in (ListingState, ShuffleState, LedgerState, _SequenceState)
+    kind.KIND: kind
+    for kind in (ListingState, ShuffleState, DatasetState, MergedState, LedgerState, _SequenceState)
 }
 _VERSION = max(kind.VERSION for kind in _KINDS.values())
 

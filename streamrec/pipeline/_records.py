@@ -13,7 +13,7 @@ from streamrec._stats import Stats
 from streamrec.engine._accept import Trail
 from streamrec.engine._bundle import Bundle
 from streamrec.pipeline._cursor import Cursor
-from streamrec.pipeline._source_stream import SourceStream, cursor_at
+from streamrec.pipeline._source_stream import SourceStream, cursor_at, records_of
 from streamrec.plan._split import Progress
 from streamrec.records._frames import Skip
 from streamrec.records._header import FRAME_OVERHEAD
@@ -130,4 +130,4 @@ def read_records(
     bytes and times in seconds, and a limit of None is no limit. docs/reading.md explains every option.
     """
     options = Options.among(locals())
-    return RecordStream(options.make_source(source), options)
+    return RecordStream(records_of(source, options), options)

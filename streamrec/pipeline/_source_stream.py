@@ -16,15 +16,69 @@ from streamrec.engine._accept import Trail
 from streamrec.engine._scheduler import Scheduler
 from streamrec.pipeline._cursor import Cursor
 from streamrec.pipeline._stream import Stream
+from streamrec.plan._epochs import EpochsPlan
 from streamrec.plan._follow import FollowPlan
 from streamrec.plan._listing import ListingPlan
+from streamrec.plan._merge import for_shard
 from streamrec.plan._plan import Bookmark, Plan
+from streamrec.plan._positions import DatasetState
 from streamrec.plan._shuffled import ShuffledPlan
 from streamrec.plan._tracked import TrackedPlan
 from streamrec.records._frames import Skip
+from streamrec.stages._deliver import StagesPlan
+from streamrec.stages._records import Records
+from streamrec.stages._rows import Stage
 
 _T = TypeVar("_T")
 _log = logging.getLogger("streamrec")
+
+
+class HasStage:
+    """What the streams need to know of a `Dataset`."""
+
+    __slots__ = ("_stage",)
+    _stage: Stage
+
+
+def source_of(source: object, options: Options, *, late_shards: bool = False) -> Source | Stage:
+    """What a user gave as a source. This does no I/O."""
+    if not isinstance(source, HasStage):
+        if isinstance(source, list | tuple) and any(isinstance(each, HasStage) for each in source):
+            raise TypeError("a list of sources cannot hold datasets: combine them with sr.mix")
+        return options.make_source(source, late_shards=late_shards)
+    for name in ("include", "exclude", "allow_missing_shards", "storage_options"):
+        if getattr(options, name):
+            raise TypeError(f"a dataset has listed its files already: give {name}= to sr.dataset")
+    for name in ("follow", "offset"):
+        if getattr(options, name):
+            raise ValueError(f"a dataset is a fixed list of records, so it cannot go with {name}=")
+    return source._stage
+
+
+def records_of(source: object, options: Options) -> Source | Stage:
+    """The same, for a reader that decodes nothing."""
+    found = source_of(source, options)
+    if not isinstance(found, Source | Records):
+        raise TypeError("this dataset's rows are not records: read it with read_batches, or use its count()")
+    return found
+
+
+def _plan_for(source: Source | Stage, options: Options, stats: Stats, is_tracked: bool) -> Plan:
+    resume = for_shard(options.resume._bookmark, *options.shard) if options.resume else None
+    kind: type[Plan] = ShuffledPlan if options.shuffle else ListingPlan
+    if options.repeat or (resume and isinstance(resume.state, DatasetState)):
+        kind = EpochsPlan
+    if isinstance(source, Source):
+        source.stats = stats
+        kind = FollowPlan if options.follow else TrackedPlan if is_tracked else kind
+        return kind(source, options, stats, resume)
+    parts = [part for stage in source.stages() if isinstance(stage, Records) for part in stage.parts]
+    files = options.make_source([part.entry for part in parts])
+    plan = (kind if isinstance(source, Records) else StagesPlan)(files, options, stats, resume)
+    plan.parts = parts
+    if isinstance(plan, StagesPlan):
+        plan.stage = source
+    return plan
 
 
 def cursor_at(trail: Trail, count: int | None) -> Cursor:
@@ -36,18 +90,21 @@ class SourceStream(Stream[_T]):
     """A stream over the records of a source."""
 
     def __init__(
-        self, source: Source, options: Options, *, is_tracked: bool = False, runs_user_code: bool = False
+        self,
+        source: Source | Stage,
+        options: Options,
+        *,
+        is_tracked: bool = False,
+        runs_user_code: bool = False,
     ) -> None:
         if options.on_error == "dead_letter" and not is_tracked:
             raise ValueError("only ingest has a place for dead letters: use on_error='skip' with on_skip")
-        stats = source.stats = options.stats or Stats()
+        stats = options.stats or Stats()
         self._scheduler = Scheduler(options, stats, runs_user_code=runs_user_code)
         super().__init__(self._scheduler)
-        self._subject = ", ".join(part.path for part in source.paths[:3]) + ", ..." * (len(source.paths) > 3)
-        kind: type[Plan] = TrackedPlan if is_tracked else ListingPlan
-        if options.follow or options.shuffle:
-            kind = FollowPlan if options.follow else ShuffledPlan
-        self._plan = kind(source, options, stats, options.resume._bookmark if options.resume else None)
+        self._plan = _plan_for(source, options, stats, is_tracked)
+        paths = [each.path for each in source.paths[:4]] if isinstance(source, Source) else ["a dataset"]
+        self._subject = ", ".join(paths[:3]) + ", ..." * (len(paths) > 3)
         self._position: Callable[[], Cursor] | None = None  # A cursor is built only when someone asks.
 
     @property

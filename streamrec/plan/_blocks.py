@@ -119,9 +119,8 @@ class Blocks(Sequence[Split]):
         tables = [np.empty((0, 5), np.int64)]
         for number, (entry, blocks) in enumerate(files):
             starts = np.array([(0, 0), (entry.size or 0, 0)]) if blocks is None else blocks.starts
-            sizes = np.diff(
-                (starts[:, 0] * ((entry.size or 0) / max(starts[-1, 0], 1))).round().astype(np.int64)
-            )
+            scale = 1.0 if blocks is None else (entry.size or 0) / max(blocks.index.uncompressed_size, 1)
+            sizes = np.diff((starts[:, 0] * scale).round().astype(np.int64))
             tables.append(np.column_stack([np.full(len(sizes), number), starts[:-1], starts[1:, 0], sizes]))
         self._table = np.concatenate(tables)  # File, start, first record, end, and stored size.
 

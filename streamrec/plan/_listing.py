@@ -12,11 +12,10 @@ from typing import Any, ClassVar
 from streamrec._errors import CursorError
 from streamrec._options import Options
 from streamrec._threads import io_pool
-from streamrec.plan._place import Place, origin, stored_count
+from streamrec.plan._place import Place, stored_count
 from streamrec.plan._plan import Plan
 from streamrec.plan._shard import shard_splits
 from streamrec.plan._split import Progress, Split
-from streamrec.storage._entry import Entry
 
 
 @dataclass(slots=True)
@@ -72,10 +71,15 @@ class ListingState:
 
 class ListingPlan(Plan):
     async def prepare(self) -> None:
-        entries = await self._list_files()
-        splits = await cut_for_shard(entries, self.options)
-        self.identity = listing_identity(entries, self.options) | division(splits, self.options)
-        self._state = self.resume.checked(ListingState, self.identity) if self.resume else ListingState()
+        options, files = self.options, await self._list_splits()
+        splits = await cut_for_shard(files, options)
+        self.identity = {**listing_identity(files, options), **division(splits, options.shard[1])}
+        self.begin(
+            splits, self.resume.checked(ListingState, self.identity) if self.resume else ListingState()
+        )
+
+    def begin(self, splits: list[Split], state: ListingState) -> None:
+        self._state = state
         self.splits = rest = list(self._state.rest(splits))
         self.can_walk = all(split.stride == 1 for split in splits)
         self.in_order = self.options.ordered or self.options.limit is not None
@@ -91,31 +95,41 @@ class ListingPlan(Plan):
         self._count_ending(progress)
 
 
-async def cut_for_shard(entries: list[Entry], options: Options) -> list[Split]:
-    """This shard's splits of the files, numbered from 0."""
-    index, count = options.shard
-    place = origin(options.offset)
-    if count == 1:
-        return [Split(entry, number, entry.size, place) for number, entry in enumerate(entries)]
-    splits = await io_pool.run(shard_splits, entries, index, count, options.compression)
-    return [split._replace(number=number, place=place) for number, split in enumerate(splits)]
+async def cut_for_shard(splits: list[Split], options: Options) -> list[Split]:
+    arguments = splits, options.shard, options.compression
+    return (
+        numbered_shard(*arguments) if options.shard[1] == 1 else await io_pool.run(numbered_shard, *arguments)
+    )
 
 
-def listing_identity(entries: list[Entry], options: Options) -> dict[str, object]:
+def numbered_shard(splits: list[Split], shard: tuple[int, int], compression: str) -> list[Split]:
+    """One shard's part of the splits, numbered from 0. With several shards, it blocks."""
+    if shard[1] > 1:
+        splits = shard_splits(splits, *shard, compression)
+    return [split._replace(number=number) for number, split in enumerate(splits)]
+
+
+def listing_identity(splits: list[Split], options: Options) -> dict[str, object]:
     """What a cursor must agree on to be used with these files."""
-    names = b"".join(b"%s\0%d\0" % (os.fsencode(entry.name), entry.size or 0) for entry in entries)
     return {
-        "files": f"{len(entries)} (names and sizes {_digest(names)})",
+        "files": describe_files(splits),
         "shard": "{} of {}".format(*options.shard),
         "offset": options.offset,
         "shuffle": options.shuffle,
     }
 
 
-def division(splits: list[Split], options: Options) -> dict[str, object]:
+def describe_files(splits: list[Split]) -> str:
+    names = b"".join(b"%s\0%d\0" % (os.fsencode(s.entry.name), s.entry.size or 0) for s in splits)
+    cuts = [(number, split.start, split.end) for number, split in enumerate(splits) if not split.is_whole]
+    slices = f", slices {_digest(repr(cuts).encode())}" if cuts else ""
+    return f"{len(splits)} (names and sizes {_digest(names)}{slices})"
+
+
+def division(splits: list[Split], shards: int) -> dict[str, str]:
     """More for the identity: an index that appears or goes changes how a compressed file is divided."""
     cuts = [cut for s in splits if (cut := (s.start, s.end, s.stride, s.phase)) != (0, None, 1, 0)]
-    return {"division": _digest(repr((len(splits), cuts)).encode())} if options.shard[1] > 1 else {}
+    return {"division": _digest(repr((len(splits), cuts)).encode())} if shards > 1 else {}
 
 
 def _digest(data: bytes) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar, cast
 
 from anyio.abc import TaskGroup
@@ -12,6 +12,8 @@ from streamrec._errors import CursorError
 from streamrec._options import Options
 from streamrec._stats import Stats
 from streamrec.discovery._source import Source
+from streamrec.plan._parts import Part
+from streamrec.plan._place import origin
 from streamrec.plan._split import Progress, Split
 from streamrec.storage._entry import Entry
 from streamrec.storage._retry import Policy
@@ -44,19 +46,25 @@ class Bookmark(NamedTuple):
 
     def checked(self, kind: type[_S], identity: Mapping[str, object]) -> _S:
         """Give the state if it belongs to this read, and otherwise say what differs."""
-        theirs = self.identity
         if self.state.TAKEN_FROM != kind.TAKEN_FROM:
             raise CursorError(f"the cursor comes from {self.state.TAKEN_FROM}, and this is {kind.TAKEN_FROM}")
-        differences = [
-            f"{key} was {theirs.get(key)} and is now {identity.get(key)}"
-            for key in {**identity, **theirs}
-            if theirs.get(key) != identity.get(key)
-        ]
-        if differences:
-            raise CursorError("the cursor belongs to another read: " + "; ".join(differences))
+        if found := differences(self.identity, identity, "and is now {}"):
+            raise CursorError(f"the cursor belongs to another read: {found}")
         if self.state.KIND != kind.KIND:
             raise CursorError("the cursor is damaged: its kind does not fit its read")
         return cast("_S", self.state)
+
+
+def differences(one: Mapping[str, object], other: Mapping[str, object], wording: str) -> str:
+    """How two identities differ. `wording` follows the first value, and has a place for the second."""
+    keys = [key for key in {**other, **one} if one.get(key) != other.get(key)]
+    return "; ".join(f"{key} was {one.get(key)} {wording.format(other.get(key))}" for key in keys)
+
+
+def splits_of_parts(parts: Sequence[Part], source: Source) -> list[Split]:
+    """`source` has the parts' entries, so it lists them without any I/O."""
+    entries = source.list_blocking() if parts else []
+    return [part._replace(entry=entry).as_split() for part, entry in zip(parts, entries, strict=True)]
 
 
 class Plan(ABC):
@@ -71,6 +79,7 @@ class Plan(ABC):
     in_order = True  # Whether the splits' records must be delivered split by split.
     can_walk = False  # Whether `skip=` may pass records by their headers alone.
     is_replayable = True
+    parts: Sequence[Part] | None = None  # Of a dataset: what is read of each of the source's files.
 
     def __init__(self, source: Source, options: Options, stats: Stats, resume: Bookmark | None) -> None:
         self.source = source
@@ -114,6 +123,13 @@ class Plan(ABC):
             reason = "a pipe or an iterable cannot be read again, so it cannot resume"
             raise CursorError(reason, path=pipe.path)
         return entries
+
+    async def _list_splits(self) -> list[Split]:
+        """One split for each file of a fixed list."""
+        if self.parts is not None:
+            return splits_of_parts(self.parts, self.source)
+        place = origin(self.options.offset)
+        return [Split(entry, size=entry.size, place=place) for entry in await self._list_files()]
 
     def _count_ending(self, progress: Progress) -> None:
         if progress.ending and progress.split.counts_as_file:

@@ -28,6 +28,20 @@ def batch_seed(base: int, start: int) -> int:
     return (key ^ key >> 31) >> 32
 
 
+def input_seed(seed: int, number: int) -> int:
+    """The seed of one dataset in a mix."""
+    return int.from_bytes(hashlib.sha256(f"{seed} input {number}".encode()).digest()[:8], "little")
+
+
+def fractions(numbers: NDArray[np.int64], seed: int) -> NDArray[np.float64]:
+    """For each number, the top 12 bits of that output of SplitMix64, as a fraction below 1."""
+    keys = (numbers.astype(np.uint64) + np.uint64(1)) * np.uint64(_STEP) + np.uint64(seed)
+    for shift, factor in (30, _FIRST_FACTOR), (27, _SECOND_FACTOR):
+        keys ^= keys >> np.uint64(shift)
+        keys *= np.uint64(factor)
+    return (keys >> np.uint64(52)) / 4096
+
+
 def permutation(count: int, seed: int) -> NDArray[np.int64]:
     """The order that sorts the outputs of SplitMix64.
 

@@ -15,35 +15,59 @@ from streamrec.storage._blocking import open_random
 from streamrec.storage._entry import Entry
 
 
-def shard_splits(entries: list[Entry], index: int, count: int, compression: str) -> list[Split]:
-    """One shard's part of the files, laid end to end and cut into equal lengths. Blocking.
+def shard_splits(splits: list[Split], index: int, count: int, compression: str) -> list[Split]:
+    """One shard's part of the splits, laid end to end and cut into equal lengths. Blocking.
 
     A cut inside a file is only a number: the reader finds the frame that follows it by walking the headers.
     """
-    if any(entry.size is None or not entry.replayable for entry in entries):
-        return [Split(entry, size=entry.size, stride=count, phase=index) for entry in entries]
+    if any(split.size is None or not split.entry.replayable for split in splits):
+        return [_strided(split, index, count) for split in splits]
     # Lengths are in units of 1 / (2 * count) bytes, which makes every cut and midpoint an integer.
     unit = 2 * count
-    span = 2 * sum(entry.size or 0 for entry in entries)
+    sizes = [(split.size or 0) // split.stride for split in splits]
+    span = 2 * sum(sizes)
     low, high = index * span, (index + 1) * span
-    splits = []
+    mine = []
     stop = 0
-    for entry in entries:
-        start, stop = stop, stop + unit * (entry.size or 0)
+    for split, size in zip(splits, sizes, strict=True):
+        start, stop = stop, stop + unit * size
         if start == stop:
             if (min(start // span, count - 1) if span else 0) == index:
-                splits.append(Split(entry, size=entry.size))
+                mine.append(split)
         elif low <= start and stop <= high:
-            splits.append(Split(entry, size=entry.size))
+            mine.append(split)
         elif low < stop and start < high:
-            if (length := _seekable_length(entry, compression)) is not None:
+            if (length := _seekable_length(split.entry, compression)) is not None:
                 first, last, whole = max(low, start) - start, min(high, stop) - start, stop - start
-                end = None if high >= stop else length * last // whole
-                size = round((last - first) / unit)
-                splits.append(Split(entry, size=size, start=length * first // whole, end=end))
+                length = max(0, (length if split.end is None else split.end) - split.start)
+                mine.append(
+                    split._replace(
+                        size=round((last - first) / unit) * split.stride,
+                        # A reader that walks on from the place does not check the frame before it.
+                        place=split.place._replace(last_size=0) if first else split.place,
+                        start=split.start + length * first // whole,
+                        end=split.end if high >= stop else split.start + length * last // whole,
+                    )
+                )
             elif index in (owners := _owners(start, stop, span)):
-                splits.append(Split(entry, size=entry.size, stride=len(owners), phase=owners.index(index)))
-    return splits
+                mine.append(_strided(split, owners.index(index), len(owners)))
+    return mine
+
+
+def _strided(split: Split, index: int, count: int) -> Split:
+    return split._replace(stride=split.stride * count, phase=split.phase + split.stride * index)
+
+
+def remainder(split: Split, compression: str | None) -> Split:
+    """A split that may have been begun, as one that can be divided again. Blocking.
+
+    With a `compression`, its size becomes that of its unread part, where the file can tell.
+    """
+    start, size = max(split.start, split.place.offset), split.size
+    if compression and size and start > split.start:
+        end = _seekable_length(split.entry, compression) if split.end is None else split.end
+        size = size if end is None else size * max(0, end - start) // max(1, end - split.start)
+    return split._replace(start=start, size=size, index=None)
 
 
 def _owners(start: int, stop: int, span: int) -> range:

@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from streamrec._errors import Error
+from streamrec._errors import DataLossError, Error
 from streamrec._kernel import Footers
 from streamrec.plan._place import Place, digest_terms
 from streamrec.records._frames import Skip
@@ -31,7 +31,7 @@ class Split(NamedTuple):
     """The frames of a file that start in [start, end), and of those every `stride`th, from `phase`."""
 
     entry: Entry
-    number: int = 0  # No two splits of a plan have the same.
+    number: int = 0  # Its position in its plan or track.
     size: int | None = None  # The stored bytes that are left to read, where that is known.
     place: Place = Place()  # Where reading begins. If that is before `start`, it walks there.
     start: int = 0
@@ -48,6 +48,17 @@ class Split(NamedTuple):
     was_quarantined: bool = False  # Damage at `place` has been reported already.
     # Damage from this offset on may be the writer's unfinished work, and only interrupts the split.
     settled: float = math.inf
+
+    epoch: int = 0  # How many epochs an unshuffled read that repeats has finished before this split.
+
+    @property
+    def key(self) -> tuple[int, int]:
+        """No two splits of a read have the same."""
+        return self.epoch, self.number
+
+    @property
+    def is_whole(self) -> bool:
+        return not self.start and self.end is None
 
     @property
     def counts_as_file(self) -> bool:
@@ -143,6 +154,17 @@ class Progress:
             return quarantined(self.split, self._after_frame(self.rows[row] - 1), skip.error)
         step = self.cut(row, row + 1)
         return Progress(self.split, step.place, skip=skip, ending=step.ending)
+
+
+def miscounted(last: Progress) -> Skip | None:
+    """The report of a file that has ended, with another number of records than it is known to have."""
+    entry, place = last.split.entry, last.place
+    if entry.records in (None, place.records) or last.split.end is not None or not place.numbered:
+        return None
+    if last.ending is None or last.ending.state != "done" or last.ending.size is None:
+        return None
+    reason = f"the file has {place.records:,} records, and its dataset says that it has {entry.records:,}"
+    return Skip(entry.path, place.offset, None, reason, DataLossError(reason, path=entry.path))
 
 
 def quarantined(split: Split, place: Place, error: Error) -> Progress:

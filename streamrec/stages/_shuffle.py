@@ -241,6 +241,6 @@ def _permute(
     np.cumsum(spans[:, 2] + FRAME_OVERHEAD, out=sizes[1:])
     crcs = [run.footers[run.rows.start : run.rows.stop : run.rows.step, 1] for run in runs]
     checksum = int(np.concatenate(crcs).sum()) % (1 << 32) if runs else 0
-    start = replace(state, rows=rows, skips=skips, checksum=checksum)
+    start = replace(state, rows=rows, skips=skips, checksum=checksum, ends=tuple(end.tracks))
     window = _Window(runs, np.cumsum(counts) - counts, order, sizes, start, end)
     return Bundle(joined.buffers, spans, [Draw.of(window, range(rows))] if rows else []), window

@@ -24,6 +24,7 @@ class Entry(NamedTuple):
     # Set for a file that is opened many times and read in parts, which must all be of the listed content.
     # A URL needs no samples for that, since its version tells.
     pinned_by: Samples | None = None
+    records: int | None = None  # How many it must have, where a dataset knows that.
 
     def __repr__(self) -> str:  # The location may hold a signature, and the handle a gigabyte.
         return f"Entry(path={self.path!r}, name={self.name!r}, size={self.size}, version={self.version!r})"

@@ -1,0 +1,194 @@
+"""The stage that packs documents into rows of one length.
+
+The documents' values are laid end to end, and rows are cut from them. The stage stands at a document and a
+number of its values, so for `_groups` a document is a group, and its values are what the group gives.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamrec import _kernel
+from streamrec._errors import CursorError, LimitError
+from streamrec.decode._bytes import splits_of
+from streamrec.decode._columns import Ragged, describe_column, is_untyped
+from streamrec.engine._scheduler import TRANSFORMING
+from streamrec.plan._positions import GroupPosition, Position, inputs_of
+from streamrec.stages._columns import as_bytes
+from streamrec.stages._groups import CHANGED, inherited_groups, starting_at
+from streamrec.stages._rows import Columns, Context, Feed, Rows, Run, Stage, Trace
+
+ADDED_COLUMNS = ("segment_ids", "positions")
+_ADDED_BYTES = 8  # For each value.
+
+
+@dataclass(frozen=True)
+class Pack(Stage):
+    source: Stage
+    names: tuple[str, ...]
+    length: int
+    split: bool
+
+    @property
+    def inputs(self) -> Sequence[Stage]:
+        return [self.source]
+
+    def describe(self) -> str:
+        return f"{self.source.describe()}.pack({self.length}, split={self.split})"
+
+    async def rows(self, context: Context, position: Position) -> AsyncIterator[Rows]:
+        start = starting_at(context, position)
+        before = GroupPosition(start.input, inherited=start.inherited)
+        feed = Feed(self._documents(context, start), before, lambda columns, _: self._splits(columns))
+
+        async def calls() -> AsyncIterator[tuple[Callable[[], Rows], int]]:
+            used = start.taken  # Values of the first waiting document.
+            if used and (feed.totals(0)[1] != start.rows if await feed.more() else not feed.has_failed):
+                raise CursorError(CHANGED)
+            while True:
+                totals = [feed.totals(number) for number in range(len(feed.waiting))]
+                splits = splits_of(np.concatenate([np.empty(0, np.int64), *map(np.diff, totals)]))
+                bounds = self._bounds(splits, used, is_last=feed.has_ended and not feed.has_failed)
+                if len(bounds) > 1:
+                    # The documents that the rows reach into, of which the last may be left unfinished.
+                    reached = int(splits.searchsorted(bounds[-1]))
+                    done = reached - int(splits[reached] > bounds[-1])
+                    run, row_bytes = feed.peek(reached), self._row_bytes(feed.waiting[0].columns)
+                    feed.take(done)
+                    used, size = int(bounds[-1] - splits[done]), max(1, context.task_bytes // row_bytes)
+                    for first in range(0, len(bounds) - 1, size):
+                        its_bounds = bounds[first : first + size + 1]
+                        yield partial(self._pack, run, splits, its_bounds), (len(its_bounds) - 1) * row_bytes
+                    del run
+                if not self.split and (longest := int(np.diff(splits).max(initial=0))) > self.length:
+                    reason = f"pack: a document has {longest} values, and with split=False it must fit a row"
+                    raise LimitError(
+                        f"{reason} of {self.length}. Cut or drop it with map()", limit=self.length
+                    )
+                if feed.has_ended:
+                    return
+                await feed.more()
+
+        async for task in context.scheduler.in_order("transform", TRANSFORMING, calls()):
+            yield await task
+        end = feed.end()
+        yield Rows.last(end.trace(0), [*feed.peek(feed.count).skips, *end.skips])
+
+    async def _documents(self, context: Context, start: GroupPosition) -> AsyncIterator[Rows]:
+        """The ends of documents that old shards began, and then the input. Their traces are this stage's."""
+        inherited = start.inherited
+        async for group in inherited_groups(self.source, context, start):
+            (piece,) = group.pieces
+            columns: Any = piece.columns()
+            values = group.wanted(self._splits(columns).item(-1))
+            ends = {name: columns[name].values[values.start : values.stop] for name in self.names}
+            inherited += len(values)
+            trace = partial(_behind_documents, lambda _: None, inherited)
+            yield Rows({name: Ragged(end, [0, len(values)]) for name, end in ends.items()}, 1, trace)
+        async for rows in self.source.rows(context.of_input(inputs_of), start.input):
+            yield dataclasses.replace(rows, trace=partial(_behind_documents, rows.trace, inherited))
+
+    def _splits(self, columns: Columns) -> NDArray[np.int64]:
+        found = []
+        for name in self.names:
+            if name not in columns:
+                raise ValueError(f"pack: there is no column {name!r}, only {', '.join(map(repr, columns))}")
+            column = columns[name]
+            if not (isinstance(column, Ragged) and isinstance(column.values, np.ndarray)):
+                kind = describe_column(column)
+                raise ValueError(f"pack: {name!r} is {kind}, and must be ragged numbers, as from sr.VarLen")
+            found.append(column.row_splits)
+            if len(found) > 1 and not np.array_equal(found[0], found[-1]):
+                raise ValueError(f"pack: a row's {self.names[0]!r} and {name!r} differ in length")
+        return found[0]
+
+    def _row_bytes(self, columns: Any) -> int:
+        arrays = [columns[name].values for name in self.names]
+        return self.length * (_ADDED_BYTES + sum(array.nbytes // max(len(array), 1) for array in arrays))
+
+    def _bounds(self, splits: NDArray[np.int64], used: int, *, is_last: bool) -> NDArray[np.int64]:
+        """Where rows start among the values, and where the last ends. A row that could grow is left out."""
+        total = splits.item(-1)
+        if self.split:
+            bounds = np.arange(used, total + 1, self.length)
+            return np.append(bounds, total) if is_last and len(bounds) and bounds[-1] < total else bounds
+        # From each document, the first that does not fit in the same row.
+        following = splits.searchsorted(splits + self.length, "right") - 1
+        starts, final = [0], len(splits) - 1
+        while splits[after := following.item(starts[-1])] > splits[starts[-1]] and (is_last or after < final):
+            starts.append(after)
+        return splits[starts]
+
+    def _pack(self, run: Run, splits: NDArray[np.int64], bounds: NDArray[np.int64]) -> Rows:
+        # A segment is the part of one document that lies in one row.
+        inner = splits[splits.searchsorted(bounds[0]) : splits.searchsorted(bounds[-1])]
+        edges = np.union1d(inner, bounds)
+        starts, lengths = edges[:-1], np.diff(edges)
+        rows = bounds.searchsorted(starts, "right") - 1
+        ids = np.arange(1, len(starts) + 1) - edges.searchsorted(bounds)[rows]
+        # Each row ends with a segment of padding, which is mostly empty.
+        padding = self.length - np.diff(bounds)
+        with_padding = partial(np.insert, obj=edges.searchsorted(bounds[1:]))
+        sizes = with_padding(lengths, values=padding)
+
+        def gathered(arrays: list[Any], which: NDArray[np.int64], firsts: NDArray[np.int64]) -> NDArray[Any]:
+            model = next((array for array in arrays if not is_untyped(array)), arrays[0])
+            for array in arrays:
+                if len(array) and describe_column(array) != describe_column(model):
+                    raise ValueError(
+                        f"pack: cannot join {describe_column(model)} and {describe_column(array)}"
+                    )
+            zeros = np.zeros((max(1, padding.max()), *model.shape[1:]), model.dtype)
+            spans = [with_padding(which, values=len(arrays)), with_padding(firsts, values=0), sizes]
+            item = zeros[:1].nbytes
+            data, _ = _kernel.gather(
+                list(map(as_bytes, [*arrays, zeros])), np.stack(spans, 1) * (1, item, item)
+            )
+            return data.view(model.dtype).reshape(len(padding), self.length, *model.shape[1:])
+
+        wholes: list[Any] = [piece.whole for piece in run.pieces]
+        piece_starts = splits[splits_of([piece.stop - piece.start for piece in run.pieces])[:-1]]
+        own_starts = np.array([piece.whole[self.names[0]].row_splits[piece.start] for piece in run.pieces])  # type: ignore[union-attr]
+        which = piece_starts.searchsorted(starts, "right") - 1
+        firsts = starts + (own_starts - piece_starts)[which]
+        columns: Columns = {
+            name: gathered([whole[name].values for whole in wholes], which, firsts) for name in self.names
+        }
+        ids = with_padding(ids, values=0).astype(np.int32)
+        columns["segment_ids"] = np.repeat(ids, sizes).reshape(len(padding), self.length)
+        nowhere = np.zeros_like(which)
+        columns["positions"] = gathered([np.arange(lengths.max(), dtype=np.int32)], nowhere, nowhere)
+        # A skip goes before the row that reaches into the document behind it.
+        reached = splits.searchsorted(bounds)
+        skips = [
+            (int(reached.searchsorted(document, "right")) - 1, skip)
+            for document, skip in run.skips
+            if reached[0] <= document < reached[-1]
+        ]
+        return Rows(columns, len(padding), partial(_position_after, run.trace, splits, bounds), skips)
+
+
+def _behind_documents(trace: Trace, inherited: int, count: int) -> GroupPosition:
+    return GroupPosition(trace(count), inherited=inherited)
+
+
+def _position_after(
+    trace: Trace, splits: NDArray[np.int64], bounds: NDArray[np.int64], rows: int
+) -> Position:
+    reached = int(splits.searchsorted(value := bounds.item(rows)))
+    after = trace(reached)
+    if splits[reached] == value:
+        return after
+    before, first = trace(reached - 1), splits.item(reached - 1)
+    assert isinstance(before, GroupPosition) and isinstance(after, GroupPosition)
+    if after.inherited > before.inherited:
+        return GroupPosition(inherited=before.inherited + value - first)
+    length = splits.item(reached) - first
+    return GroupPosition(before.input, 0, before.inherited, 1, length, value - first, after.input)
