@@ -17,7 +17,6 @@ from streamrec.discovery._select import Selector, has_magic
 from streamrec.discovery._sets import missing_shard, refuse_several_splits
 from streamrec.discovery._steps import Setback, Steps, patiently
 from streamrec.discovery._walk import Folder, is_folder, walk
-from streamrec.discovery._walk_bucket import walk_bucket
 from streamrec.storage._backends import backend_for
 from streamrec.storage._entry import Entry
 from streamrec.storage._urls import beside, display, is_http, is_url
@@ -34,6 +33,8 @@ class Tree(NamedTuple):
 
     def walk(self, *, missing_ok: bool) -> Steps[Entry | LeftOut]:
         if is_url(self.root):
+            from streamrec.discovery._walk_bucket import walk_bucket
+
             return iter(()) if is_http(self.root) else walk_bucket(*self)
         return walk(Folder.root(self.root, self.selector), self.prefix, missing_ok=missing_ok)
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import AsyncIterable
 
 from streamrec.storage._backend import Backend, Buffering
-from streamrec.storage._bucket import Bucket
 from streamrec.storage._buffered import BytesInput, Input
 from streamrec.storage._disk import Disk
 from streamrec.storage._entry import Entry
@@ -19,7 +19,6 @@ from streamrec.storage._streams import (
     pipe_chunks,
 )
 from streamrec.storage._urls import is_http, is_url
-from streamrec.storage._web import Web
 
 
 class Streams(Backend):
@@ -39,12 +38,19 @@ class Streams(Backend):
         return BytesInput(handle)
 
 
-_STREAMS, _DISK, _WEB, _BUCKET = Streams(), Disk(), Web(), Bucket()
+_STREAMS, _DISK = Streams(), Disk()
 
 
 def backend_for(location: str | None) -> Backend:
     if location is None:
         return _STREAMS
-    if not is_url(location):
-        return _DISK
-    return _WEB if is_http(location) else _BUCKET
+    return _remote(is_http(location)) if is_url(location) else _DISK
+
+
+@functools.cache
+def _remote(is_web: bool) -> Backend:
+    """A program that reads only local files never loads these."""
+    from streamrec.storage._bucket import Bucket
+    from streamrec.storage._web import Web
+
+    return Web() if is_web else Bucket()
