@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 from google.protobuf.descriptor import Descriptor
 
 from streamrec import _kernel
@@ -23,6 +24,7 @@ from streamrec.storage._urls import checked_location
 
 _SMALLEST_ITEM = 2  # The stored size of an empty message or string.
 _FIELDS_DOUBTED = 5
+_BYTES_DOUBTED = 256 << 10  # The read waits for this check.
 
 
 class Protobuf(Decoder):
@@ -126,7 +128,8 @@ class Protobuf(Decoder):
         return Misfit(fault.row, path, reason, LimitError, limit, "fields")
 
     def _doubts(self, payloads: Bytes) -> list[str]:
-        mistyped = self._parser.parse(payloads._buffers, payloads._spans, True).mistyped
+        count = int(np.cumsum(payloads._spans[:, 2]).searchsorted(_BYTES_DOUBTED)) + 1
+        mistyped = self._parser.parse(payloads._buffers, payloads._spans[:count], True).mistyped
         if not mistyped:
             return []
         paths = ", ".join(repr(self._tree.paths[index]) for index in mistyped[:_FIELDS_DOUBTED])
