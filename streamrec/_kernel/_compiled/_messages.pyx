@@ -14,7 +14,7 @@ from libc.string cimport memcpy, memset
 
 from ._bits cimport Cursor, likely, load32, load64, store32, store64, unlikely
 from ._memory cimport Vector, discard, extend, to_array, trim
-from ._numbers cimport MAX_STRIDE, read_run, store_number, take_number, take_varint
+from ._numbers cimport BLOCK, MAX_STRIDE, read_run, store_number, take_number, take_varint
 from ._spans cimport Span, Values, is_utf8, prefetch_ahead, span_start
 from ._tree cimport (
     BOOL, BYTES, MAP, MESSAGE, OWN_BUFFER, SERIALIZED, STRING, Node, child_numbered, clear_rows, close_rows,
@@ -49,7 +49,7 @@ cdef struct Refusal:
 cdef struct Walk:
     Node* nodes
     Py_ssize_t buffer
-    Cursor buffer_start, record_start
+    Cursor buffer_start, record_start, record_end
     Py_ssize_t room  # The bytes of columns that the record may still take.
     double scale
     Cursor group_end, after_group  # Where the latest closing tag starts and ends.
@@ -146,7 +146,9 @@ cdef inline int store_string(Walk* walk, Node* node, Py_ssize_t index, Cursor p,
 cdef inline Py_ssize_t read_alike(Walk* walk, Node* node, Cursor item, Cursor fields, Cursor p, Cursor end) except -1 nogil:
     """Read the items after `item` that are laid out as it is, as far as the record has room. Gives their size."""
     cdef Py_ssize_t count, stride = p - item
-    if not 8 <= stride <= MAX_STRIDE or end - p < 2 * stride:
+    if walk.record_end - end < BLOCK:
+        end = walk.record_end - min(<Py_ssize_t>BLOCK, walk.record_end - p)
+    if not 4 <= stride <= MAX_STRIDE or end - p < 2 * stride:
         return 0
     # The next two start with the same tag and length. A shorter run would not repay the search.
     if ((load32(item) ^ load32(p)) | (load32(item) ^ load32(p + stride))) & 0xFFFF:
@@ -419,9 +421,10 @@ cdef class Job:
         cdef Py_ssize_t row
         cdef int flaw
         walk.buffer, walk.buffer_start, walk.record_start = span.buffer, start - span.start, start
+        walk.record_end = start + span.length
         walk.room = room = room + self.nodes.cost
         row = begin_item(walk, self.nodes)
-        flaw = read_message(walk, self.nodes, row, start, start + span.length)
+        flaw = read_message(walk, self.nodes, row, start, walk.record_end)
         if flaw:
             return flaw
         self.allowance -= max(0, room - walk.room - self.growth * (span.length + self.frame_size))

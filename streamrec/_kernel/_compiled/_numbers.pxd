@@ -1,12 +1,12 @@
 # The numbers of any message into their columns: one at a time, or a whole run of small messages at once.
 #
 # A list of points or states is mostly items of one layout, with the same tags at the same places. Such a run is
-# found by comparing masked words, and is then copied column by column, with no tag to decode.
+# found by comparing masked blocks of bytes, and is then copied column by column, with no tag to decode.
 
 from libc.stdint cimport int32_t, uint8_t, uint32_t, uint64_t
-from libc.string cimport memset
+from libc.string cimport memcpy, memset
 
-from ._bits cimport Cursor, join_septets, likely, load32, load64, store32, store64
+from ._bits cimport Cursor, join_septets, likely, load32, load64, matches32, store32, store64
 from ._tree cimport BOOL, ZIGZAG, Node, child_numbered, make_ready, splits_of
 from ._wire cimport FIXED32, FIXED64, VARINT, read_varint
 
@@ -16,7 +16,8 @@ cdef extern from * nogil:
 
 
 cdef enum:
-    MAX_STRIDE = 256
+    BLOCK = 32  # What `matches32` compares. It may look this far past an item.
+    MAX_STRIDE = 8 * BLOCK
     MAX_FIELDS = 128  # A field takes two bytes or more.
     MAX_RUN = 256  # A run is read once for each column, so it has to stay in the cache.
 
@@ -25,6 +26,7 @@ cdef enum:
 cdef struct Layout:
     Py_ssize_t stride, count
     uint8_t mask[MAX_STRIDE]  # The bits that say where the values lie.
+    uint8_t model[MAX_STRIDE]  # What those bits are.
     Node* fields[MAX_FIELDS]
     uint8_t offsets[MAX_FIELDS]
 
@@ -70,7 +72,9 @@ cdef inline bint learn_layout(Layout* layout, Node* nodes, Node* node, Cursor it
     cdef uint64_t tag, value
     cdef Cursor start
     cdef Node* field
+    cdef Py_ssize_t _word, at = 0, padded = (end - item + BLOCK - 1) & -BLOCK
     layout.stride, layout.count = end - item, 0
+    memset(layout.mask + padded - BLOCK, 0, BLOCK)
     memset(layout.mask, 0xFF, layout.stride)
     while p < end:
         start = take_varint(p, end, &tag)
@@ -82,20 +86,33 @@ cdef inline bint learn_layout(Layout* layout, Node* nodes, Node* node, Cursor it
             return False
         p = take_number(tag & 7, start, end, &value)
         memset(layout.mask + (start - item), 0x80 if tag & 7 == VARINT else 0, p - start)
+    for _word in range(padded >> 3):
+        store64(layout.model + at, load64(item + at) & load64(layout.mask + at))
+        at += 8
     return True
 
 
-cdef inline Py_ssize_t count_alike(const Layout* layout, Cursor model, Cursor p, Py_ssize_t most) noexcept nogil:
-    cdef Py_ssize_t count, at, last = layout.stride - 8
-    cdef uint64_t differences
+cdef inline Py_ssize_t count_alike(const Layout* layout, Cursor p, Py_ssize_t most) noexcept nogil:
+    cdef Py_ssize_t count, at, stride = layout.stride
     for count in range(most):
-        differences = (load64(p + last) ^ load64(model + last)) & load64(layout.mask + last)
-        for at in range(0, last, 8):
-            differences |= (load64(p + at) ^ load64(model + at)) & load64(layout.mask + at)
-        if differences:
-            return count
-        p += layout.stride
+        at = 0
+        while at < stride:
+            if not matches32(p + at, layout.model + at, layout.mask + at):
+                return count
+            at += BLOCK
+        p += stride
     return most
+
+
+cdef inline void copy_column(uint8_t* out, Cursor p, Py_ssize_t stride, Py_ssize_t count, size_t size) noexcept nogil:
+    """Four values a turn, since the loop would cost more than the copy. `size` is a constant where this is inlined."""
+    cdef Py_ssize_t _turn, i
+    for _turn in range(count >> 2):
+        for i in range(4):
+            memcpy(out + i * size, p + i * stride, size)
+        out, p = out + 4 * size, p + 4 * stride
+    for i in range(count & 3):
+        memcpy(out + i * size, p + i * stride, size)
 
 
 cdef inline void copy_numbers(Node* node, Py_ssize_t row, Cursor p, Py_ssize_t stride, Py_ssize_t count) noexcept nogil:
@@ -103,11 +120,9 @@ cdef inline void copy_numbers(Node* node, Py_ssize_t row, Cursor p, Py_ssize_t s
     cdef Py_ssize_t i
     cdef uint64_t value = 0
     if node.wire == FIXED64:
-        for i in range(count):
-            store64(out + 8 * i, load64(p + i * stride))
+        copy_column(out, p, stride, count, 8)
     elif node.wire == FIXED32:
-        for i in range(count):
-            store32(out + 4 * i, load32(p + i * stride))
+        copy_column(out, p, stride, count, 4)
     elif node.holds == BOOL and p[0] < 0x80:
         for i in range(count):
             out[i] = p[i * stride] != 0
@@ -121,13 +136,16 @@ cdef inline void copy_numbers(Node* node, Py_ssize_t row, Cursor p, Py_ssize_t s
 cdef inline Py_ssize_t read_run(
     Node* nodes, Node* node, Cursor item, Cursor fields, Cursor p, Py_ssize_t most, double scale
 ) except -1 nogil:
-    """Read up to `most` items from `p` on that have the layout of `item`, which ends there. Gives their number."""
+    """Read up to `most` items from `p` on that have the layout of `item`, which ends there. Gives their number.
+
+    A BLOCK of the record must follow the last of them.
+    """
     cdef Layout layout
     cdef Py_ssize_t i, count
     cdef int32_t inner = node.first_list
     if not learn_layout(&layout, nodes, node, item, fields, p):
         return 0
-    count = count_alike(&layout, item, p, min(most, <Py_ssize_t>MAX_RUN))
+    count = count_alike(&layout, p, min(most, <Py_ssize_t>MAX_RUN))
     if not count:
         return 0
     if node.count + count > node.ready:
