@@ -118,7 +118,7 @@ class Acceptor:
             if step.split is not None and step.split.key in given_up:
                 continue
             if step.skip and most is not None and (errors := errors + 1) > most:
-                error = _too_many_errors(step.skip, most)
+                error = too_many_errors(step.skip, most)
                 break
             if step.ending and step.ending.state == "quarantined":
                 given_up.add(step.split.key)
@@ -162,7 +162,7 @@ class Acceptor:
         return trail
 
 
-def _too_many_errors(skip: Skip, most: int) -> LimitError:
+def too_many_errors(skip: Skip, most: int) -> LimitError:
     reason = f"{skip.error.reason}; that is one error more than max_errors={most} allows"
     error = LimitError(
         reason, limit=most, option="max_errors", path=skip.path, offset=skip.start, index=skip.error.index

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import zlib
 from collections.abc import Callable
@@ -28,8 +29,14 @@ def with_noted_images(fitted: Fitted, bundle: Bundle, options: Options) -> Fitte
     paths, numbers, starts = [entry.path for entry in entries], numbers[records], bundle.offsets()[records]
     # Only the file's name counts, so that a copy of the data in another folder gets the same crops.
     names = np.array([zlib.crc32(os.fsencode(os.path.basename(path))) << 32 for path in paths], np.uint64)
+    steps = [step for step in bundle.progress if step.rows]
+    epochs = {step.epoch for step in steps}
+    seeds = {
+        n: derived_seed(dataclasses.replace(options, epoch=options.epoch + n), "crop", 0) for n in epochs
+    }
+    of_rows = np.array([seeds[step.epoch] for step in steps], np.uint64).repeat([len(s.rows) for s in steps])
     origins = Origins(
-        names[numbers] + starts.astype(np.uint64) + np.uint64(derived_seed(options, "crop", 0)),
+        names[numbers] + starts.astype(np.uint64) + of_rows[records],
         Bytes(map(os.fsencode, paths)).take(numbers),
         starts,
         starts + bundle.spans[records, 2] + FRAME_OVERHEAD,

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from streamrec import _checks
 from streamrec._errors import printable
 from streamrec._options import Options
@@ -108,7 +110,7 @@ class Dataset(HasStage):
             return count_parts(stage.parts, self._counts)
 
         def read() -> int:
-            with BatchStream(stage, Options()) as batches:
+            with BatchStream(Map(stage, _without_values), Options()) as batches:
                 return sum(batch.num_rows for batch in batches)
 
         return apart([entry.location for entry in self._entries], read)
@@ -213,6 +215,11 @@ def mix(datasets: Iterable[Dataset], weights: Iterable[float] | None = None) -> 
     rounded = tuple(max(float(f"{share / total:.12g}"), 1e-100) for _, share in chosen)
     counts = Counts(pair for each in given for pair in each._counts.items())
     return Dataset(Mix(tuple(stage for stage, _ in chosen), rounded), counts)
+
+
+def _without_values(batch: Batch) -> dict[str, Any]:
+    """So that no image is decoded only to be counted."""
+    return {"row": np.empty(batch.num_rows, bool)}
 
 
 def _with_records(stage: Stage, change: Callable[[Records], Records]) -> Stage:

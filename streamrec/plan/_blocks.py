@@ -111,6 +111,8 @@ class Blocks(Sequence[Split]):
     A file that has None for its blocks is small, and is one block.
     """
 
+    epoch = 0  # Of its splits.
+
     def __init__(self, files: list[tuple[Entry, FileBlocks | None]]) -> None:
         self._files = [
             (entry if blocks is None else entry._replace(pinned_by=blocks.samples), blocks)
@@ -139,5 +141,7 @@ class Blocks(Sequence[Split]):
         file, start, records, end, size = self._table[number].tolist()
         entry, blocks = self._files[file]
         if blocks is None:
-            return Split(entry, number, size)
-        return Split(entry, number, size, Place(start, records), start, end, 1, 0, blocks.index)
+            return Split(entry, number, size, epoch=self.epoch)
+        return Split(
+            entry, number, size, Place(start, records), start, end, 1, 0, blocks.index, epoch=self.epoch
+        )

@@ -88,11 +88,14 @@ class Dealer:
             rest = [rest[n] for n in permutation(len(rest), derived_seed(shared, "files", 0)).tolist()]
         return Pool(blocks, permutation(len(blocks), derived_seed(shared, "blocks", 0)), rest)
 
-    def hand(self, pool: Pool, index: int, shards: int) -> Hand:
+    def hand(self, pool: Pool, index: int, shards: int, epoch: int = 0) -> Hand:
+        """`epoch` only labels the splits."""
         forward = numbered_shard(pool.forward, (index, shards), self._options.compression)
+        forward = [split._replace(epoch=epoch) for split in forward] if epoch else forward
         if not self._options.shuffle:
             return Hand([forward], [1], forward)
         blocks = copy.copy(pool.blocks)
+        blocks.epoch = epoch
         blocks.choose(pool.order[index::shards])
         tracks = spread(forward, min(len(forward), MOST_FORWARD_TRACKS))
         weights = [sum(split.size or self._total for split in track) + 1 for track in tracks]

@@ -92,7 +92,7 @@ class EpochsPlan(Plan):
             position = EpochPosition(epoch, inherited, tail=(inherited - rows.start, window.rows))
             legs.append(Leg(plan, position, len(rows)))
             inherited += len(rows)
-        hand = self._dealer.hand(pool, *shard)
+        hand = self._dealer.hand(pool, *shard, epoch)
         digest = _checked_division(hand, shard[1], start)
         plan = self._plan(hand, start.state, epoch, shard, self.stats)
         return [*legs, Leg(plan, EpochPosition(epoch, inherited, plan.state, digest))]
@@ -106,7 +106,7 @@ class EpochsPlan(Plan):
             shuffled.begin(hand, state or ShuffleState([ListingState()] * len(hand.tracks), self._dealer.cut))
             return shuffled
         plan = ListingPlan(self.source, options, stats, None)
-        plan.begin([split._replace(epoch=epoch) for split in hand.forward], state or ListingState())
+        plan.begin(hand.forward, state or ListingState())
         return plan
 
     def _left_by_the_past(self, epoch: int) -> tuple[Pool, list[Tail], dict[int, list[Hand]]]:
@@ -118,7 +118,7 @@ class EpochsPlan(Plan):
         tails: list[Tail] = []
         hands = {}
         for generation, old in begun.items():
-            hands[generation] = [dealer.hand(pool, index, len(old)) for index in range(len(old))]
+            hands[generation] = [dealer.hand(pool, index, len(old), epoch) for index in range(len(old))]
             left: list[Tail] = []
             reached = []
             for index, (position, hand) in enumerate(zip(old, hands[generation], strict=True)):

@@ -49,7 +49,7 @@ class Split(NamedTuple):
     # Damage from this offset on may be the writer's unfinished work, and only interrupts the split.
     settled: float = math.inf
 
-    epoch: int = 0  # How many epochs an unshuffled read that repeats has finished before this split.
+    epoch: int = 0  # How many epochs a read that repeats has finished before this split.
 
     @property
     def key(self) -> tuple[int, int]:
@@ -102,6 +102,10 @@ class Progress:
         progress = cls(split, before, rows, before, footers, digests)
         progress.place = progress._after_frame(count - 1)
         return progress
+
+    @property
+    def epoch(self) -> int:
+        return self.split.epoch
 
     def _frame_start(self, frame: int) -> int:
         start: int = self.footers.item(frame - 1, 0) if frame else self.before.offset

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from streamrec import _kernel
 from streamrec.decode._bytes import Bytes, splits_of
 from streamrec.decode._columns import Arrays, Column, Masked, Ragged, concat_columns, take_rows
+from streamrec.decode._encoded_images import EncodedImages
 from streamrec.engine._batch import join_columns
 from streamrec.stages._rows import Columns, Piece
 
@@ -37,6 +38,8 @@ def bytes_before(column: Any, rows: NDArray[np.int64]) -> NDArray[np.int64]:
         return bytes_before(column.values, rows)
     if isinstance(column, Arrays):
         return splits_of([array.nbytes for array in column])[rows]
+    if isinstance(column, EncodedImages):
+        return bytes_before(column.files, rows)
     values = rows * math.prod(column.shape[1:])
     if isinstance(column, np.ndarray):
         return values * column.itemsize

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
 from streamrec.decode._batch import Batch
+from streamrec.decode._columns import has_images
 from streamrec.engine._accept import Trail
 from streamrec.engine._batch import Delivery
 from streamrec.engine._scheduler import DECODING, Scheduler
@@ -59,9 +60,8 @@ async def batches_of_stages(
 ) -> AsyncIterator[tuple[list[Delivery], int]]:
     """Give deliveries, and the bytes that they hold. A batch goes out short if it has `batch_bytes`."""
     options, start = plan.options, plan.state
-    feed = Feed(
-        plan.stage.rows(Context(scheduler, options, start.past, kinds), start.position), start.position
-    )
+    context = Context(scheduler, options, start.past, kinds)
+    feed = Feed(plan.stage.rows(context, start.position), start.position)
     size, base_seed = options.batch_size, derived_seed(options, "batch", 0)
     records, passed = (plan.resume.records, plan.resume.passed) if plan.resume else (0, 0)
     to_skip, limit = plan.to_skip, math.inf if options.limit is None else options.limit
@@ -86,12 +86,18 @@ async def batches_of_stages(
             deliveries.append(Delivery(batch, trail, stop, stop - first, 0, skips))
         return deliveries, sum([column.nbytes for column in columns.values()])
 
+    while records < limit and (feed.count or await feed.more()):
+        if not to_skip:
+            if has_images(feed.waiting[0].columns):
+                from streamrec.stages._pixels import with_pixels
+
+                feed = Feed(with_pixels(feed, context), feed.position)
+            break
+        run = feed.take(min(to_skip, feed.count))
+        to_skip, passed = to_skip - run.size, passed + run.size
+        yield [Delivery(None, trail_of(feed.peek(0).trace), 0, skips=[skip for _, skip in run.skips])], 0
+        del run
     while records < limit:
-        if to_skip and feed.count:
-            run = feed.take(min(to_skip, feed.count))
-            to_skip, passed = to_skip - run.size, passed + run.size
-            yield [Delivery(None, trail_of(feed.peek(0).trace), 0, skips=[skip for _, skip in run.skips])], 0
-            continue
         left, count = int(min(limit - records, feed.count)), 0
         if left >= size:
             count = max(size, min(left, feed.waiting[0].count - feed.first) // size * size)

@@ -66,7 +66,7 @@ class Records(Stage):
         plan.identity = {}
         plan.begin(splits_of_parts(self.parts, plan.source), DatasetState(position, context.past))
         decoder = self.decoder._for_read(context.kinds)
-        decoding = _ReleasingDecoding(decoder, options, scheduler)
+        decoding = _ReleasingDecoding(decoder, options, scheduler, keeps_images_encoded=True)
         scheduler.load_size = min(scheduler.load_size, options.buffer_size)
         pace = Pace(scheduler, options, runs_user_code=decoder._runs_user_code)
         acceptor = Acceptor(scheduler, plan, decoding)

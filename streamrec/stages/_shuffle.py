@@ -66,6 +66,10 @@ class Draw:
         place = window.end if rows.stop == len(window.order) else replace(window.start, taken=rows.stop)
         return cls(window, place, rows)
 
+    @property
+    def epoch(self) -> int:
+        return self.window.runs[0].epoch
+
     def place_after(self, row: int) -> ShuffleState:
         return self.cut(row, row + 1).place
 
