@@ -17,6 +17,7 @@ import dataclasses
 import functools
 import inspect
 import numbers
+import os
 import re
 import textwrap
 from collections.abc import Callable, Iterable, Mapping
@@ -36,6 +37,8 @@ if TYPE_CHECKING:
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 OnError = Literal["raise", "skip", "skip_file", "dead_letter"]
+Files = Literal["growing", "immutable"]
+AfterCommit = Literal["keep", "delete", "move"]
 # Every function takes the options of "read". `read_batches` adds "batch", and `ingest` takes all three.
 # Only `read_batches` takes those of "repeat".
 Scope = Literal["read", "batch", "repeat", "ingest"]
@@ -98,6 +101,18 @@ def _check_share(name: str, value: Any) -> float:
     if not 0 <= float(value) <= 1:
         raise ValueError(f"{name} must be from 0 to 1, such as 0.05 for 5%, not {value}")
     return float(value)
+
+
+def _one_of(choices: object) -> Kind:
+    return Kind(partial(_checks.choice, choices=get_args(choices)), (str,), "|".join(get_args(choices)))
+
+
+def _check_location(name: str, value: Any) -> str:
+    from streamrec.storage._urls import checked_location
+
+    if not isinstance(value, str | os.PathLike):
+        raise TypeError(f"{name} must be a folder or URL, not {type(value).__name__}")
+    return checked_location(value)
 
 
 def _check_compression(name: str, value: Any) -> str:
@@ -170,7 +185,7 @@ _FUNCTION = Kind(_checks.plain_function)
 _CODEC = Kind(_check_compression, (str,), "CODEC")
 _PATTERNS = Kind(_check_patterns, (list, str), "GLOB")
 _SHARD = Kind(_check_shard, (list,), "INDEX/COUNT", _parse_shard)
-_ON_ERROR = Kind(partial(_checks.choice, choices=get_args(OnError)), (str,), "|".join(get_args(OnError)))
+_ON_ERROR = _one_of(OnError)
 _SEED = Kind(partial(_checks.integer, bounded=False), (int,), "N")
 
 
@@ -320,6 +335,36 @@ class Options:
         config=False,
     )
 
+    # The life of the source's files.
+    files: Files = _row(
+        "growing",
+        _one_of(Files),
+        "growing: files may be appended to, renamed and replaced. immutable: each path is read once.",
+        "ingest",
+    )
+    settle: float = _row(
+        5.0,
+        _SECONDS_OR_ZERO,
+        "The seconds that an immutable file must be unchanged before it is read.",
+        "ingest",
+    )
+    after_commit: AfterCommit = _row(
+        "keep", _one_of(AfterCommit), "What happens to a source file once all of it is committed.", "ingest"
+    )
+    move_to: str | None = _row(
+        None,
+        Kind(_check_location, (str,), "DIR"),
+        "The folder or bucket URL that moved files go to.",
+        "ingest",
+    )
+    retain: float = _row(
+        None,
+        _SECONDS_OR_ZERO,
+        "The seconds that a committed file must be unchanged before it is deleted or moved. By default, 600"
+        " for growing files and 0 for immutable ones.",
+        "ingest",
+    )
+
     def __post_init__(self) -> None:
         from streamrec._threads import usable_cores
 
@@ -329,6 +374,16 @@ class Options:
         self.stats = self.stats or Stats()
         self.workers = self.workers or usable_cores()
         self.buffer_size = self.buffer_size or min(4 * _MIB, max(self.memory_limit // 32, 1 << 14))
+        if self.retain is None:  # A writer may only be pausing.
+            self.retain = 600.0 if self.files == "growing" else 0.0
+        if self.after_commit == "move" and self.move_to is None:
+            raise ValueError("after_commit='move' needs move_to, the folder that the files go to")
+        if self.after_commit != "move" and self.move_to is not None:
+            raise ValueError("move_to goes with after_commit='move'")
+        if self.after_commit != "keep" and (self.skip or self.offset):
+            raise ValueError(
+                "after_commit removes only files that are read whole, so leave out skip and offset"
+            )
         if self.follow and self.shuffle:
             raise ValueError("shuffle=True needs a fixed list of files, so it cannot go with follow=True")
         if self.follow and self.repeat:

@@ -65,6 +65,23 @@ class Stats:
     last_poll_time: float | None = None
     """When a followed source was last listed without failure, as `time.time()` gives it."""
 
+    held: dict[str, str] = field(default_factory=dict)
+    """Files that are not read yet, since they may still be arriving or be half of a move, and why."""
+    renames: int = 0
+    """Files that went on from the line of a name that had lost them."""
+    copies: int = 0
+    """Files that were read as new, although another name held the same records."""
+    rewrites: int = 0
+    """Names that got other content."""
+    links: int = 0
+    """Hard links and unfinished downloads, whose records were read under another name."""
+    files_lost: int = 0
+    """Files that were removed or replaced while they had unread bytes."""
+    files_changed: int = 0
+    """Immutable files that changed after they were read."""
+    files_cleaned: int = 0
+    """Files that `after_commit` has deleted or moved."""
+
     error_rate: float = 0.0
     """The share of a job's recent records that were rejected, as `max_error_rate` sees it."""
     dead_letters: int = 0

@@ -23,7 +23,17 @@ from streamrec.storage._urls import Location, display
 
 # These would change what is delivered, and mean nothing for tensors. Other options only tune record files.
 _OWN_ARGUMENTS = ("include", "exclude", "storage_options")
-_RECORDS_ONLY = ("follow", "shuffle", "offset", "provenance", "max_bytes", "on_error", *_OWN_ARGUMENTS)
+_RECORDS_ONLY = (
+    "follow",
+    "shuffle",
+    "offset",
+    "provenance",
+    "max_bytes",
+    "on_error",
+    "files",
+    "after_commit",
+    *_OWN_ARGUMENTS,
+)
 
 
 class Source(BatchSource):

@@ -77,7 +77,11 @@ def ingest(
     fields: FieldsFlag = None,
     max_tensor_size: MaxTensorSizeFlag = None,
     start_from: Annotated[
-        str | None, typer.Option(metavar="OLD_DEST", help="Begin where the job into OLD_DEST stopped.")
+        list[str] | None,
+        typer.Option(
+            metavar="OLD_DEST",
+            help="Begin where the job into OLD_DEST stopped. To reshard, repeat it for each old shard.",
+        ),
     ] = None,
     part_size: Annotated[int | None, size_option("Begin a new part at this size.")] = None,
     to_compression: Annotated[
@@ -141,7 +145,7 @@ def ingest(
         del options["on_skip"]  # Each commit logs its letters in one line.
     with reading_progress("Ingesting", stats):
         try:
-            stopped = run_job(sources, sink, decoder, start_from=start_from, **options)
+            stopped = run_job(sources, sink, decoder, start_from=start_from or None, **options)
         except streamrec.DecodeError as error:
             if schema or proto or error.feature is not None:
                 raise

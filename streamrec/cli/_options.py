@@ -82,7 +82,13 @@ def reaches_urls(*names: str, flag: str = "--storage-option") -> Callable[[Calla
         @functools.wraps(command)
         def run(**arguments: Any) -> None:
             options = storage_options_of(arguments.pop(own_name))
-            located = {name: checked_location(arguments[name], options) for name in names if arguments[name]}
+
+            def locate(given: str | list[str]) -> object:
+                return (
+                    checked_location(given, options) if isinstance(given, str) else list(map(locate, given))
+                )
+
+            located = {name: locate(arguments[name]) for name in names if arguments[name]}
             command(**arguments | located)
 
         annotation = storage_flag(flag, "--to, if it is a URL" if names == ("to",) else "URLs")

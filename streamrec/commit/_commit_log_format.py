@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import base64
+import io
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -97,8 +98,8 @@ def encode(state: LogState, since: LogState) -> bytes:
         if getattr(state, name) != getattr(since, name):
             fields[name] = getattr(state, name)
     cursor = state.cursor if state.proposed is None else state.proposed
-    text = "" if cursor is None or cursor is since.cursor else cursor.to_json(since=since.cursor)
-    return seal(f"{json.dumps(fields)}\n{text}".encode())
+    text, blocks = ("", []) if cursor is None or cursor is since.cursor else cursor._to_parts(since.cursor)
+    return seal(f"{json.dumps(fields)}\n{text}".encode(), *([b"\n", *blocks] if blocks else ()))
 
 
 def _intent_fields(intent: Intent) -> dict[str, Any]:
@@ -106,23 +107,30 @@ def _intent_fields(intent: Intent) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value not in ("", {})}
 
 
-def seal(body: bytes) -> bytes:
-    return b"streamrec-log %d %08x\n%b" % (len(body), _kernel.crc32c(body), body)
+def seal(*body: bytes) -> bytes:
+    return b"".join((_first_line(body), *body))
+
+
+def _first_line(body: Sequence[bytes | memoryview]) -> bytes:
+    checksum = 0
+    for part in body:
+        checksum = _kernel.crc32c(part, checksum)
+    return b"streamrec-log %d %08x\n" % (sum(map(len, body)), checksum)
 
 
 def decode(data: bytes, since: LogState, entries: int, *, with_cursor: bool = True) -> LogState:
     """Apply a file to `since`. Its name says that it brings the log to `entries` entries."""
-    body = data.partition(b"\n")[2]
-    if seal(body) != data:
+    lines = io.BytesIO(data)  # It shares the bytes, of which a large ledger has many.
+    if lines.readline() != _first_line([memoryview(data)[lines.tell() :]]):
         raise Torn("it fails its checksum")
-    head, _, cursor_text = body.partition(b"\n")
+    head, cursor_text, blocks = lines.readline(), lines.readline(), memoryview(data)[lines.tell() :]
     try:
         fields = json.loads(head)
         if _typed(fields["version"], int) > VERSION:
             raise Unusable(f"it has version {fields['version']}, from a newer streamrec; upgrade")
         cursor = since.cursor
         if cursor_text and with_cursor:
-            cursor = Cursor.from_json(cursor_text.decode(), base=cursor)
+            cursor = Cursor._from_parts(cursor_text.decode(), blocks, cursor)
         state = LogState(
             id=_typed(fields["id"], str),
             format=_typed(fields["format"], str),

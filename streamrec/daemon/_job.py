@@ -55,7 +55,8 @@ def read_job(name: str, table: Table, folder: str) -> Job:
     locate = partial(_location, folder)
     options = _table_options(table)
     options |= without_none(
-        start_from=_take_location(table, "start_from", folder),
+        start_from=_take_location(table, "start_from", folder, list),
+        move_to=options.get("move_to") and locate(options["move_to"]),
         state=_take_location(table, "state", folder),
         cache_dir=options.get("cache_dir") and locate(table.values["cache_dir"]),
     )
@@ -75,6 +76,8 @@ def read_job(name: str, table: Table, folder: str) -> Job:
         if key in table and needed not in table:
             table.complain(key, f"goes only with the key {needed}")
 
+    with table.checking(""):
+        Options.among(options)
     decoder = _decoder(table, folder)
     is_paused = bool(table.take("paused", bool))
     table.finish()
@@ -128,10 +131,18 @@ def _location(folder: str, text: str) -> str:
     return text
 
 
-def _take_location(table: Table, key: str, folder: str) -> Any:
+def _take_location(table: Table, key: str, folder: str, *other_types: type) -> Any:
     """The location under `key`. A URL carries the options under `KEY_storage_options`."""
     options = table.take(f"{key}_storage_options", dict, convert=StorageOptions.of)
-    return table.take(key, str, convert=lambda text: checked_location(_location(folder, text), options))
+
+    def locate(value: Any) -> Any:
+        if isinstance(value, str):
+            return checked_location(_location(folder, value), options)
+        if not value or not all(isinstance(item, str) for item in value):
+            raise ValueError("must be a folder or URL, or a list of them")
+        return list(map(locate, value))
+
+    return table.take(key, str, *other_types, convert=locate)
 
 
 def _source(folder: str, value: str | list[Any]) -> list[str]:

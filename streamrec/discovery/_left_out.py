@@ -27,6 +27,8 @@ BOOKKEEPING = "another tool's bookkeeping"
 ALIAS = "a link to something that is read by its own path"
 NOT_A_LOG = "beside event files, and does not start with a record"
 
+SET_ASIDE = ".streamrec-leaving"  # Ends the name of a file that clean-up is about to delete.
+
 _TEMPORARY: tuple[Pattern, ...] = (
     "*.tmp", "*.temp", "*.part", "*.part.minio", "*.partial", "*.filepart", "*.crdownload", "*.download",
     "*.inprogress", "*.gstmp", "*._copying_", "*~", "beam-temp-*",
@@ -45,7 +47,7 @@ FOLDERS: dict[str, tuple[Pattern, ...]] = {
     BOOKKEEPING: ("_spark_metadata", "__MACOSX", "__pycache__", "@eaDir", "lost+found"),
 }
 FILES: dict[str, tuple[Pattern, ...]] = {
-    OURS: ("*.srindex",),
+    OURS: ("*.srindex", f"*{SET_ASIDE}"),
     HIDDEN: (".*",),
     UNFINISHED: (*_TEMPORARY, _AWS_DOWNLOAD),
     BOOKKEEPING: (

@@ -87,6 +87,10 @@ class PathSource:
         """What a pattern's files lie under. For any other source it is the source, even if that is a file."""
         return self.folder_of(self.fixed_root if self.is_pattern else self.text)
 
+    def enters(self, folder: str) -> bool:
+        """Whether a walk would go into this folder under the source's root. It ends in a slash."""
+        return not self._shards and bool(self._tree(self.text, self._glob).selector.state_at(folder))
+
     def may_hold(self, name: str) -> bool:
         return name.startswith(self._names_start)
 

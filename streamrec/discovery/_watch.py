@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from operator import attrgetter
 from typing import Generic, NamedTuple, TypeVar
 
@@ -47,6 +47,7 @@ _RETRIES_IN_A_POLL = 3  # Of one request to a server.
 class Changes(NamedTuple):
     changed: list[Entry]
     vanished: list[str]
+    added: Container[str] = ()  # The names of those changed files that were not there before.
 
 
 class _Stray(NamedTuple):
@@ -132,6 +133,10 @@ class Watcher:
         findings = await collect(lambda: self._without_strays(steps), self._policy, path, restart=False)
         self._started = True
         return self._apply(findings)
+
+    def __contains__(self, name: str) -> bool:
+        """Whether the polls so far show a file of this name."""
+        return name in self._homes
 
     async def look(self, name: str) -> Entry | None:
         """One file as it is now. Later polls take it for active, and still report any change to it."""
@@ -232,9 +237,8 @@ class Watcher:
                 self._folders.touch(home)
         self._set_aside(strays, news)
         changed = sorted(filter(None, news.values()), key=attrgetter("name"))
-        return Changes(
-            list(map(self._cached, changed)), [name for name, entry in news.items() if entry is None]
-        )
+        vanished = [name for name, entry in news.items() if entry is None]
+        return Changes(list(map(self._cached, changed)), vanished, fresh)
 
     def _set_aside(self, strays: dict[str, _left_out.LeftOut], news: dict[str, Entry | None]) -> None:
         """Take the strays out of `news`, whether they have come, changed or gone."""

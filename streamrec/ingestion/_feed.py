@@ -6,8 +6,8 @@ import dataclasses
 import glob
 import os
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Mapping
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any
 
 from streamrec._options import Options
@@ -15,9 +15,11 @@ from streamrec._stats import Stats
 from streamrec.decode._batch import Batch
 from streamrec.decode._choose import DecoderLike
 from streamrec.discovery._source import Source
+from streamrec.ingestion._clean_up import CleanUp, check_clean_up
 from streamrec.pipeline._batches import BatchStream, decoders_of
 from streamrec.pipeline._cursor import Cursor
 from streamrec.pipeline._source_stream import source_of
+from streamrec.plan._tracked import TrackedPlan
 from streamrec.stages._records import Records
 
 # Names such as the built-in sinks give their parts, to try a source's patterns on.
@@ -44,6 +46,12 @@ class BatchSource(ABC):
         """Whether files written to `destination` would be read as input. Blocking."""
         return False
 
+    def _cleaning_up(
+        self, committed: Callable[[], Cursor | None]
+    ) -> AbstractAsyncContextManager[CleanUp | None]:
+        """Remove the files of the latest `_feed` that lie behind the last commit, if the job does that."""
+        return nullcontext()
+
     def _keep_kinds(self, kinds: Mapping[str, str]) -> None:
         """Learn the dtypes of the destination's columns, before the next `_feed`."""
         return None
@@ -58,8 +66,10 @@ class RecordSource(BatchSource):
         self._source = source_of(source, options, late_shards=True)  # A later run reads them.
         self._decoders = decoders_of(self._source, decoder)
         self._options = options
+        check_clean_up(self._source, options)
         self._kinds: Mapping[str, str] = {}
         self._latest: BatchStream | None = None
+        self._clean_up: CleanUp | None = None
 
     def reading(self, source: object, options: Options) -> RecordSource:
         """Other files, decoded in the same way."""
@@ -82,10 +92,18 @@ class RecordSource(BatchSource):
         options = dataclasses.replace(options, resume=resume, stats=stats)
         decoder = self._decoders[0] if isinstance(self._source, Source) else None
         self._latest = BatchStream(self._source, options, decoder, sink_kinds=self._kinds)
+        if options.after_commit != "keep":
+            assert isinstance(self._latest._plan, TrackedPlan)
+            self._clean_up = CleanUp(self._latest._plan)
         return self._latest
 
     def _would_list(self, destination: str) -> bool:
         return isinstance(self._source, Source) and self._source.would_list(destination, SAMPLE_PARTS)
+
+    def _cleaning_up(
+        self, committed: Callable[[], Cursor | None]
+    ) -> AbstractAsyncContextManager[CleanUp | None]:
+        return nullcontext() if self._clean_up is None else self._clean_up.running(committed)
 
     def _keep_kinds(self, kinds: Mapping[str, str]) -> None:
         if self._options.transform is None:  # What a transform gave says nothing of what it was given.

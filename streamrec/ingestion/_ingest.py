@@ -9,26 +9,25 @@ import contextvars
 import inspect
 import os
 import threading
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from streamrec._options import OnError, Options, takes_options
+from streamrec._options import AfterCommit, Files, OnError, Options, takes_options
 from streamrec._stats import Stats
 from streamrec._threads import user_code_pool
-from streamrec.commit._destination import Destination, open_destination
-from streamrec.commit._log_thread import final_cursor
+from streamrec.commit._destination import open_destination
 from streamrec.decode._batch import Batch
 from streamrec.decode._choose import DecoderLike
 from streamrec.ingestion._feed import BatchSource, RecordSource
 from streamrec.ingestion._ingest_job import Job, StopEvent
 from streamrec.ingestion._replay import Replay, ReplayJob
 from streamrec.ingestion._sink import LoggedSink, Sink, as_sink, is_async
+from streamrec.ingestion._start_from import Origin, StartFrom
 from streamrec.ingestion._state import SinkWithState
 from streamrec.pipeline._cursor import Cursor
 from streamrec.pipeline._dataset import Dataset
 from streamrec.records._frames import Skip
-from streamrec.storage._urls import Url
 
 _POLL_SECONDS = 0.05
 
@@ -41,7 +40,7 @@ async def ingest(
     *,
     state: str | os.PathLike[str] | None = None,
     state_storage_options: Mapping[str, Any] | None = None,
-    start_from: Cursor | str | os.PathLike[str] | None = None,
+    start_from: Origin | Sequence[Origin] | None = None,
     start_from_storage_options: Mapping[str, Any] | None = None,
     stop: StopEvent | None = None,
     create: bool = True,
@@ -49,6 +48,11 @@ async def ingest(
     commit_interval: float | None = 10.0,
     sink_timeout: float | None = 300.0,
     sink_retries: int | None = 8,
+    files: Files = "growing",
+    settle: float = 5.0,
+    after_commit: AfterCommit = "keep",
+    move_to: str | os.PathLike[str] | None = None,
+    retain: float | None = None,
     compression: str | None = "auto",
     include: str | Iterable[str] | None = None,
     exclude: str | Iterable[str] | None = None,
@@ -99,7 +103,8 @@ async def ingest(
         state_storage_options: The `storage_options` for `state`. Those of the source are not used for it.
         start_from_storage_options: Those for `start_from`. By default, those of the sink or of `state`.
         commit_interval: The most seconds that a written row waits for its commit. None: no such limit.
-        start_from: A cursor, or an old destination, to begin at if the sink has no commit yet.
+        start_from: A cursor, or an old destination, to begin at if the sink has no commit yet. With a list
+            of one for each old shard, the number of shards may change.
         stop: An event. Once it is set, the job commits what it has written and returns.
         sink_timeout: Seconds for each call of the sink. Running out is a retryable failure.
         sink_retries: How often to replay without a commit in between. None: for ever.
@@ -114,17 +119,14 @@ async def ingest(
         raise ValueError("on_error='dead_letter' accounts for every record, so leave out drop_remainder")
     is_replay = isinstance(source, Replay)
     if is_replay:
-        options.create = False
+        options.create, options.after_commit, options.move_to = False, "keep", None
     if not isinstance(state, str | os.PathLike | None):
         raise TypeError(f"state must be a folder or URL, not {type(state).__name__}")
     if stop is not None and not is_async(getattr(stop, "wait", None)):  # A thread's would block the loop.
         kind = f"{type(stop).__module__}.{type(stop).__name__}"
         raise TypeError(f"stop must be an asyncio.Event or an anyio.Event, not {kind}")
-    if not isinstance(start_from, Cursor | str | os.PathLike | None):
-        raise TypeError(f"start_from must be a Cursor or a destination, not {type(start_from).__name__}")
     if start_from is not None and options.resume is not None:
         raise ValueError("start_from and resume both say where to begin; give one")
-    origin = options.resume if start_from is None else start_from
 
     name = getattr(sink, "__name__", type(sink).__name__)
     sink = as_sink(sink)
@@ -146,11 +148,8 @@ async def ingest(
         raise ValueError(
             "state_storage_options goes with state; a built-in sink takes its own storage_options"
         )
-    if isinstance(origin, str | os.PathLike):
-        reach = start_from_storage_options or _options_of(origin) or _options_of(output and output.location)
-        old: Destination | Cursor | None = open_destination(origin, reach)
-    else:
-        old = origin
+    folder = None if output is None else output.location
+    old = None if start_from is None else StartFrom(start_from, start_from_storage_options, folder)
     make_job: Callable[..., Job] = Job
     if isinstance(source, Replay):
         make_job, source = partial(ReplayJob, file=source._file), []
@@ -160,13 +159,13 @@ async def ingest(
         raise TypeError("this source gives batches, so it takes no decoder")
 
     async def first_cursor() -> Cursor | None:
-        return await final_cursor(old) if isinstance(old, Destination) else old
+        return options.resume if old is None else await old.cursor()
 
     job = make_job(
         source=source,
         sink=sink,
         name=name,
-        folder=None if output is None else output.location,
+        folder=folder,
         options=options,
         stats=Stats() if options.stats is None else options.stats,
         first_cursor=first_cursor,
@@ -178,7 +177,7 @@ async def ingest(
     with sink._reserved() if isinstance(sink, LoggedSink) else contextlib.nullcontext():
         if isinstance(sink, LoggedSink):
             schema = source._describe() if isinstance(source, RecordSource) else None
-            job.options = sink._begin_job(options, schema, has_origin=origin is not None)
+            job.options = sink._begin_job(options, schema, has_origin=bool(old or options.resume))
         await job.run()
     return job.stats
 
@@ -191,7 +190,7 @@ def ingest_blocking(
     *,
     state: str | os.PathLike[str] | None = None,
     state_storage_options: Mapping[str, Any] | None = None,
-    start_from: Cursor | str | os.PathLike[str] | None = None,
+    start_from: Origin | Sequence[Origin] | None = None,
     start_from_storage_options: Mapping[str, Any] | None = None,
     stop: threading.Event | None = None,
     create: bool = True,
@@ -199,6 +198,11 @@ def ingest_blocking(
     commit_interval: float | None = 10.0,
     sink_timeout: float | None = 300.0,
     sink_retries: int | None = 8,
+    files: Files = "growing",
+    settle: float = 5.0,
+    after_commit: AfterCommit = "keep",
+    move_to: str | os.PathLike[str] | None = None,
+    retain: float | None = None,
     compression: str | None = "auto",
     include: str | Iterable[str] | None = None,
     exclude: str | Iterable[str] | None = None,
@@ -259,10 +263,6 @@ def ingest_blocking(
         _wait_for(job)
         raise
     return job.result()
-
-
-def _options_of(location: object) -> Mapping[str, Any] | None:
-    return location.options if isinstance(location, Url) else None
 
 
 def _wait_for(job: concurrent.futures.Future[Stats]) -> None:

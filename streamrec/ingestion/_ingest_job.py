@@ -144,9 +144,10 @@ class Job:
 
     async def _read(self, resume: Cursor | None) -> None:
         failure, rejects = None, Rejects(self.options)
-        async with self.source._feed(
-            resume, self.stats, replace(self.options, on_skip=rejects.note)
-        ) as batches:
+        async with (
+            self.source._feed(resume, self.stats, replace(self.options, on_skip=rejects.note)) as batches,
+            self.source._cleaning_up(lambda: self._committed) as clean_up,
+        ):
             try:
                 await self._pump(batches, resume, rejects)
             except Exception as error:
@@ -160,6 +161,9 @@ class Job:
                 raise failure
             failure = failure.error
         await self._commit()
+        while clean_up and (cursor := await clean_up.finish(is_stopped=self._stopped())):
+            self._uncommitted.cursor = cursor
+            await self._commit()
         if failure is not None:
             raise failure
 

@@ -12,7 +12,8 @@ from types import MappingProxyType
 from typing import Any, ClassVar
 
 from streamrec._errors import CursorError
-from streamrec.plan._ledger import DISPLACED, FileProgress, LedgerState
+from streamrec.plan._ledger import Files, LedgerState
+from streamrec.plan._line import FileProgress
 from streamrec.plan._listing import ListingState
 from streamrec.plan._merge import merged
 from streamrec.plan._place import stored, stored_count
@@ -43,20 +44,32 @@ class Cursor:
     def files(self) -> Mapping[str, FileProgress]:
         """Progress by file name. Only the cursors of `ingest` and `follow=True` keep it."""
         state = self._bookmark.state
-        lines = state.lines() if isinstance(state, LedgerState) else {}
-        return MappingProxyType({name: line for name, line in lines.items() if not name.endswith(DISPLACED)})
+        return Files(state) if isinstance(state, LedgerState) else MappingProxyType({})
 
     def to_json(self, since: Cursor | None = None) -> str:
         """Serialise. With `since`, an earlier cursor of the same read, files that did not change are left
         out, and `from_json` needs that cursor as its `base`."""
+        return self._text(self._bookmark.state.to_json(since and since._bookmark.state))
+
+    def _to_parts(self, since: Cursor | None) -> tuple[str, list[bytes]]:
+        """For commit logs: the JSON has the sizes of a ledger's blocks, and the blocks come beside it."""
+        state, blocks = self._bookmark.state, list[bytes]()
+        if not isinstance(state, LedgerState):
+            return self.to_json(since), blocks
+        return self._text(state.to_json(since and since._bookmark.state, blocks)), blocks
+
+    def _text(self, fields: dict[str, object]) -> str:
         identity, state, records, passed = self._bookmark
         head = {"format": _FORMAT, "version": state.VERSION, "kind": state.KIND, "read": identity}
-        fields = state.to_json(since and since._bookmark.state)
         return json.dumps(head | {"records": records, "passed": passed} | fields, separators=(",", ":"))
 
     @staticmethod
     def from_json(text: str | bytes, base: Cursor | None = None) -> Cursor:
         """Read what `to_json` wrote, in this release or an earlier one."""
+        return Cursor._from_parts(text, memoryview(b""), base)
+
+    @staticmethod
+    def _from_parts(text: str | bytes, blocks: memoryview, base: Cursor | None) -> Cursor:
         try:
             fields = json.loads(text)
             if not isinstance(fields, dict) or fields.get("format") != _FORMAT:
@@ -71,7 +84,7 @@ class Cursor:
                 "shuffle"
             ):  # Version 1 had no kind of its own for these.
                 kind = ShuffleState
-            state = kind.from_json(fields, base and base._bookmark.state)
+            state = kind.from_json({**fields, "attached": blocks}, base and base._bookmark.state)
             return Cursor(
                 Bookmark(identity, state, stored_count(fields["records"]), stored_count(fields["passed"]))
             )

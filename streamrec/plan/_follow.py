@@ -1,8 +1,9 @@
 """The plan of `follow=True`: a ledger that is kept for ever, as files arrive and grow.
 
 A file with news waits in a queue, is recognised, becomes a split, and is done when that split's ending has
-been folded into the ledger. Only then can it be queued again. Files take turns, so order holds within each
-file only. Storage failures never end the plan: they are reported, and the file or the listing is tried again.
+been folded into the ledger. Only then can it be queued again; `_file.py` shows the phases. Files take turns,
+so order holds within each file only. Storage failures never end the plan: they are reported, and the file or
+the listing is tried again.
 """
 
 from __future__ import annotations
@@ -14,7 +15,6 @@ import logging
 import math
 import time
 from collections import deque
-from dataclasses import dataclass
 
 import anyio
 from anyio.abc import TaskGroup
@@ -22,47 +22,39 @@ from anyio.abc import TaskGroup
 from streamrec import _kernel
 from streamrec._errors import printable
 from streamrec.discovery._watch import Changes, Watcher
+from streamrec.plan._file import File, Phase, clock
+from streamrec.plan._identity import Wait, move_seconds
 from streamrec.plan._recognize import Later
 from streamrec.plan._split import Progress, Split
-from streamrec.plan._tracked import PLANNED_AT_ONCE, TrackedPlan
+from streamrec.plan._tracked import MOST_NOTED_GONE, PLANNED_AT_ONCE, TrackedPlan
 from streamrec.records._header import FOOTER_SIZE
 from streamrec.storage._entry import Entry
 from streamrec.storage._retry import FileChanged, backoff
 
 _log = logging.getLogger("streamrec")
 
-_LOOKED_AT_ONCE = 1024
+_LOOKED_AT_ONCE = 512
 _SOURCE = "<listing>"
 _SETTLE_SECONDS = 1.0
 _BYTES_AT_ONCE = 4 << 20
-
-
-@dataclass(slots=True)
-class _News:
-    """A file that has something to read."""
-
-    entry: Entry
-    since: float
-    is_busy: bool = False  # It is being recognised or read.
-    failures: int = 0
+_REST_PER_LOOK = 4  # A doubtful file that keeps growing is read again at most a fifth of the time.
+_BUSY = (Phase.EXAMINING, Phase.READING, Phase.LEAVING)
+_BACKLOG = (Phase.QUEUED, Phase.EXAMINING, Phase.WAITING, Phase.READING)
 
 
 class FollowPlan(TrackedPlan):
     in_order = False
+    _is_first_run = _is_watching = False
 
     async def prepare(self) -> None:
         if not self.source.followable:
             raise ValueError("follow=True needs paths, folders, globs or URLs")
         self._open_ledger()
-        self._watcher = Watcher(self.source, self.policy, self.options.poll_interval)
-        self._backlog: dict[str, _News] = {}
-        self._grown: dict[str, None] = {}  # Of those, the ones that wait for their turn. These go first,
-        self._new: dict[str, None] = {}  # so that a heap of new files does not hold up a live one.
-        self._postponed: dict[str, float] = {}
+        # The queued files. Grown ones go first, so that a heap of new files holds up no live one.
+        self._grown: dict[str, None] = {}
+        self._new: dict[str, None] = {}
         self._ready: deque[Split] = deque()
-        self._tails: dict[str, tuple[str, int, float]] = {}  # Unfinished: path, offset, and since when.
-        self._damage: dict[str, tuple[int, float]] = {}  # The file's size when damage was seen, and when.
-        self._quarantined: dict[str, str] = {}  # The path of each name that the stats list.
+        self._present = 0
         self._changed_state = asyncio.Event()
         self._probes = anyio.Semaphore(self.options.max_open_files)
         self._loop = asyncio.get_running_loop()
@@ -93,83 +85,161 @@ class FollowPlan(TrackedPlan):
         self._changed_state.set()
         self._changed_state.clear()
 
+    # Watching.
+
     async def _watch(self) -> None:
-        failures, first = 0, True
+        failures = 0
         while True:
             pause = self.options.poll_interval
             try:
-                changes = await self._watcher.poll()
+                await self._poll()
             except OSError as error:
                 self._report_failure(_SOURCE, error)
                 pause, failures = max(pause, backoff(failures)), failures + 1
             else:
-                failures, self.stats.last_poll_time = 0, time.time()
+                failures = 0
                 self.stats.storage_errors.pop(_SOURCE, None)
-                if first:
-                    self._ledger.absent |= self._ledger.lines.keys()
-                    first = False
-                await self._take_changes(changes)
-            self._keep_house()
+            await self._keep_house()
             await anyio.sleep(pause)
+
+    async def _poll(self) -> None:
+        if not self._is_watching:
+            await self._name_files()
+            self._watcher = Watcher(self.source, self.policy, self.options.poll_interval)
+            self._is_watching = True
+        changes = await self._watcher.poll()
+        self.stats.last_poll_time = time.time()
+        if not self.is_listed:
+            await self._note_absent(self._watcher.__contains__)
+        await self._take_changes(changes)
+        self.is_listed = True
 
     async def _take_changes(self, changes: Changes) -> None:
         if self.options.offset and len(changes.changed) > 1:
             raise ValueError("offset= is a place in one file, and the source has several")
-        self._ledger.absent.difference_update(entry.name for entry in changes.changed)
-        for name in changes.vanished:
-            self._note_gone(name)
+        for count, name in enumerate(filter(self._is_mine, changes.vanished), 1):
+            self._present -= 1
+            self._note_vanished(name, is_noted=count <= MOST_NOTED_GONE)
+            if count % _LOOKED_AT_ONCE == 0:
+                await anyio.lowlevel.checkpoint()
+        # A file that was never read has no line, and is known under its new name by what storage calls it.
+        unread = {
+            file.entry.inode or file.entry.version: file
+            for file in (self.files.values() if changes.changed else ())
+            if file.phase is Phase.MISSING and file.unread
+        }
         for count, entry in enumerate(changes.changed, 1):
-            if self._has_news(entry) or entry.name in self._backlog:
-                self._enlist(entry)
+            if (moved := unread.get(entry.inode or entry.version)) and entry.size >= moved.entry.size:  # type: ignore[operator]
+                moved.unread = 0
+            self._present += entry.name in changes.added and self._is_mine(entry.name)
+            self._take(entry)
             if count % _LOOKED_AT_ONCE == 0:
                 await anyio.lowlevel.checkpoint()
 
-    def _enlist(self, entry: Entry) -> None:
-        news = self._backlog.setdefault(entry.name, _News(entry, time.monotonic()))
-        news.entry = entry
-        if not news.is_busy and entry.name not in self._postponed:
-            self._queue(entry.name)
+    def _take(self, entry: Entry) -> None:
+        """Take in how a file looks now."""
+        news, file = self._news(entry, is_first_sight=not self.is_listed), self.files.get(entry.name)
+        if file is None or file.phase is Phase.MISSING:
+            self.files.pop(entry.name, None)
+            if news is not None:
+                self.files[entry.name] = news
+                self._queue(news)
+            return
+        is_changed = entry.version != file.entry.version
+        if is_changed:
+            file.still_since = clock.now()
+        file.entry, file.is_gone, file.unread = entry, False, news.unread if news else 0
+        if file.phase in (Phase.UNFINISHED, Phase.QUARANTINED):
+            file.since = clock.now()
+            self._queue(file)
+        elif file.phase is Phase.WAITING and is_changed:
+            file.due = min(file.due, file.not_before)
 
-    def _queue(self, name: str) -> None:
-        if name not in self._new and name not in self._grown:
-            (self._grown if name in self._ledger.lines else self._new)[name] = None
+    def _queue(self, file: File) -> None:
+        name, file.phase = file.entry.name, Phase.QUEUED
+        (self._new if self.ledger.get(name) is None else self._grown)[name] = None
         self._wake()
 
-    def _note_gone(self, name: str) -> None:
-        """The ledger keeps its line: the file may come back with its mount, or under another name."""
-        stats = self.stats
-        if name in self._ledger.lines:
-            self._ledger.absent.add(name)
+    def _note_vanished(self, name: str, *, is_noted: bool = True) -> None:
+        file, line = self.files.get(name), self.ledger.get(name)
         self._recognizer.forget(name)
-        stats.quarantined.pop(self._quarantined.pop(name, ""), None)
-        for waiting in (self._grown, self._new, self._postponed, self._damage):
-            waiting.pop(name, None)
-        if (unread := self._backlog.get(name)) and not unread.is_busy:
-            del self._backlog[name]
-            stats.storage_errors.pop(unread.entry.path, None)
-            _log.warning("%s: the file went away before it was read to its end", printable(unread.entry.path))
-        if tail := self._tails.pop(name, None):
-            stats.unfinished.pop(tail[0], None)
-            message = "%s: the file went away with its record at offset %d unfinished"
-            _log.warning(message, printable(tail[0]), tail[1])
+        if file is not None and file.phase in _BUSY:
+            file.is_gone = True
+        elif file is not None and file.phase is not Phase.MISSING:
+            self._drop(file)
+            if line is not None:
+                self._note_gone(name, line, file.entry)
+            if file.phase in _BACKLOG and file.unread and not file.proven:
+                now = clock.now()
+                self.files[name] = File(file.entry, Phase.MISSING, now, now, file.unread)
+        elif file is None and line is not None and is_noted:
+            self._note_gone(name, line, Entry(name, name))
 
-    def _keep_house(self) -> None:
-        now, stats = time.monotonic(), self.stats
-        for name in [name for name, due in self._postponed.items() if due <= now]:
-            del self._postponed[name]
-            self._queue(name)
-        for path, offset, since in self._tails.values():
-            if path not in stats.unfinished and now - since >= self.options.tail_timeout:
-                stats.unfinished[path] = offset
-                message = "%s: the data at offset %d has been unfinished for %.0f s"
-                _log.warning(message, printable(path), offset, now - since)
-        unread = sum(name not in self._ledger.lines for name in self._backlog)
-        stats.files = len(self._ledger.lines) - len(self._ledger.absent) + unread
-        unfinished = len(self._backlog.keys() | self._tails.keys()) + len(stats.quarantined)
-        stats.files_done = max(0, stats.files - unfinished)
-        stats.backlog_files = len(self._backlog)
-        stats.backlog_bytes = sum(self._unread_bytes(news.entry) for news in self._backlog.values())
-        stats.lag_seconds = now - min((news.since for news in self._backlog.values()), default=now)
+    def _drop(self, file: File) -> None:
+        stats, entry = self.stats, file.entry
+        del self.files[entry.name]
+        for queue in (self._grown, self._new):
+            queue.pop(entry.name, None)
+        for listed in (stats.quarantined, stats.unfinished, stats.storage_errors, stats.held):
+            listed.pop(entry.path, None)
+
+    async def _keep_house(self) -> None:
+        """End the waits that are over, and bring the stats up to date."""
+        now, stats, options = clock.now(), self.stats, self.options
+        backlog = unread = unfinished = unrecognised = 0
+        oldest, missing = now, []
+        for count, (key, file) in enumerate(list(self.files.items()), 1):
+            phase = file.phase if self.files.get(key) is file else None
+            if phase is Phase.WAITING and (file.due <= now or self._has_lost_its_original(file)):
+                self._queue(file)
+            elif phase is Phase.MISSING and now - file.since >= move_seconds(options):
+                missing.append((key, file))
+            if (
+                file.tail
+                and now - file.tail[1] >= options.tail_timeout
+                and phase in (Phase.UNFINISHED, Phase.WAITING)
+            ):
+                self._report_tail(file.entry.path, *file.tail)
+            if phase in _BACKLOG:
+                backlog, unread, oldest = backlog + 1, unread + file.unread, min(oldest, file.since)
+                unrecognised += phase in (Phase.QUEUED, Phase.EXAMINING) and file.since <= now - move_seconds(
+                    options
+                )
+            unfinished += phase in (Phase.UNFINISHED, Phase.QUARANTINED)
+            if count % (8 * _LOOKED_AT_ONCE) == 0:
+                await anyio.lowlevel.checkpoint()
+        stats.files, stats.files_done = self._present, max(0, self._present - backlog - unfinished)
+        stats.backlog_files, stats.backlog_bytes, stats.lag_seconds = backlog, unread, now - oldest
+        for key, file in () if unrecognised else missing:  # It may be among those that wait for their turn.
+            with contextlib.suppress(OSError):
+                await self._report_lost(key, file)
+        self.note_changed_ledger()
+
+    def _has_lost_its_original(self, file: File) -> bool:
+        if not file.original or file.original in self._watcher:
+            return False
+        file.original = ""
+        return file.not_before <= clock.now() and file.proven is not None
+
+    def _report_tail(self, path: str, offset: int, since: float) -> None:
+        if path not in self.stats.unfinished:
+            self.stats.unfinished[path] = offset
+            message = "%s: the data at offset %d has been unfinished for %.0f s"
+            _log.warning(message, printable(path), offset, clock.now() - since)
+
+    def note_changed_ledger(self) -> None:
+        if not self._ready:
+            self._ready += self._news_of_the_ledger()
+            self._wake()
+
+    def note_cleaned(self, name: str) -> None:
+        file = self.files.pop(name)
+        if file.is_gone:
+            self._note_vanished(name)
+        elif file.entry.version:  # There was news meanwhile.
+            self._take(file.entry)
+
+    # Recognising.
 
     async def _plan(self) -> None:
         """Turn the files that wait into splits, a little ahead of the engine."""
@@ -178,41 +248,57 @@ class FollowPlan(TrackedPlan):
             if not queue:
                 await self._wait()
                 continue
-            entries = [self._backlog[name].entry for name in itertools.islice(queue, PLANNED_AT_ONCE)]
-            for entry in entries:
-                del queue[entry.name]
-                self._backlog[entry.name].is_busy = True
-            for entry, split in zip(entries, await self._new_files(entries), strict=True):
-                if split is not None:
-                    self._make_ready(split, self._unread_bytes(entry))
+            files = [self.files[name] for name in itertools.islice(queue, PLANNED_AT_ONCE)]
+            entries = [file.entry for file in files]
+            for file in files:
+                del queue[file.entry.name]
+                file.phase = Phase.EXAMINING
+            for file, entry, outcome in zip(files, entries, await self._without_a_probe(files), strict=True):
+                if outcome is not None:
+                    self._act(file, entry, outcome)
                 else:
                     await self._probes.acquire()
-                    self._tasks.start_soon(self._visit, entry)
+                    self._tasks.start_soon(self._visit, file, entry)
+            await anyio.lowlevel.checkpoint()
 
-    async def _visit(self, entry: Entry) -> None:
-        size, line = self._unread_bytes(entry), self._ledger.lines.get(entry.name)
+    async def _visit(self, file: File, entry: Entry) -> None:
+        started = clock.now()
         try:
-            settled = await self._settled_size(entry)
-            split = await self._recognizer.recognize(entry)
+            settled = await self._settled_size(file, entry)
+            outcome = await self._recognizer.recognize(file, entry)
         except (Later, OSError) as error:
-            await self._try_again(entry, error)
+            await self._try_again(file, error)
         else:
-            if split is None:
-                self._note_read(entry)
-            else:
-                was_quarantined = line is not None and (line.state, line._place) == (
-                    "quarantined",
-                    split.place,
-                )
-                self._make_ready(split._replace(was_quarantined=was_quarantined), size, settled)
+            file.not_before = clock.now() + _REST_PER_LOOK * min(clock.now() - started, _SETTLE_SECONDS)
+            self._act(
+                file, entry, outcome._replace(settled=settled) if isinstance(outcome, Split) else outcome
+            )
         finally:
             self._probes.release()
 
-    async def _settled_size(self, entry: Entry) -> float:
+    def _act(self, file: File, entry: Entry, outcome: Split | Wait | None) -> None:
+        if isinstance(outcome, Wait):
+            self.stats.held[entry.path] = outcome.reason
+            if outcome.seconds == math.inf:
+                file.tail = file.tail or (0, clock.now())
+            self._postpone(file, outcome.seconds if entry.version == file.entry.version else 0)
+            return
+        self.stats.held.pop(entry.path, None)
+        if outcome is None:
+            self._note_read(file, entry)
+        else:
+            self.stats.stored_bytes += file.unread
+            split = self._numbered(
+                outcome._replace(settled=0) if file.damage is None else outcome, file.unread
+            )
+            (self._ready.appendleft if split.place.offset else self._ready.append)(split)
+            self._wake()
+
+    async def _settled_size(self, file: File, entry: Entry) -> float:
         """Up to where damage counts. On a network mount, zeros show where the writer's blocks are late."""
-        if entry.name not in self._damage:
+        if file.damage is None:
             return 0
-        size, waited = self._damage[entry.name][0], time.monotonic() - self._damage[entry.name][1]
+        size, waited = file.damage[0], clock.now() - file.damage[1]
         if waited < self.options.tail_timeout:
             if waited < _SETTLE_SECONDS:
                 return 0
@@ -221,63 +307,64 @@ class FollowPlan(TrackedPlan):
                     return 0
         return math.inf if (entry.size or 0) <= size else size
 
-    def _make_ready(self, split: Split, size: int, settled: float = 0) -> None:
-        self.stats.stored_bytes += size
-        split = self._numbered(split._replace(settled=settled), size)
-        (self._ready.appendleft if split.place.offset else self._ready.append)(split)
-        self._wake()
+    # After a read.
 
     def _note_ending(self, progress: Progress) -> None:
         split, ending = progress.split, progress.ending
         assert ending is not None
-        entry = split.entry
-        self._recognizer.note_ended(entry.name)
+        file = self.files[split.entry.name]
+        self._recognizer.note_ended(split.entry.name, file)
+        file.phase = Phase.EXAMINING
         if ending.state != "reading":
-            self._note_read(entry)
+            self._note_read(file, split.entry)
         elif isinstance(ending.cause, OSError):
             with contextlib.suppress(RuntimeError):  # The read has been closed.
-                self._tasks.start_soon(self._try_again, entry, ending.cause)
+                self._tasks.start_soon(self._try_again, file, ending.cause)
         else:
-            if split.settled or entry.name not in self._damage:  # It is not the damage that was seen before.
-                self._damage[entry.name] = entry.size or 0, time.monotonic()
-            self._postpone(entry.name, min(_SETTLE_SECONDS, self.options.tail_timeout))
+            if split.settled or file.damage is None:  # It is not the damage that was seen before.
+                file.damage = split.entry.size or 0, clock.now()
+            self._postpone(file, min(_SETTLE_SECONDS, self.options.tail_timeout))
 
-    def _note_read(self, entry: Entry) -> None:
-        """A file has been read as far as it went, and the ledger has its line."""
-        name, stats = entry.name, self.stats
-        line = self._ledger.lines.get(name)
+    def _note_read(self, file: File, entry: Entry) -> None:
+        """A file has been read as far as `entry` went, and the ledger has its line."""
+        stats, line = self.stats, self.ledger.get(entry.name)
+        state = line.state if line else "done"
+        file.failures, file.proven = 0, None
         stats.storage_errors.pop(entry.path, None)
-        if line is not None and line.state == "quarantined":
-            self._quarantined[name] = entry.path
-        else:
-            stats.quarantined.pop(self._quarantined.pop(name, ""), None)
-        is_unfinished = line is not None and line.state == "unfinished"
-        if line is None or not is_unfinished or self._tails.get(name, (None, None))[1] != line.offset:
+        if state != "quarantined":
+            stats.quarantined.pop(entry.path, None)
+        offset = line.place.offset if line and state == "unfinished" else None
+        if file.tail is None or file.tail[0] != offset:
             stats.unfinished.pop(entry.path, None)
-            self._tails.pop(name, None)
-        if line is not None and is_unfinished:
-            self._tails.setdefault(name, (entry.path, line.offset, time.monotonic()))
-        latest = self._backlog.pop(name).entry
-        if latest.version != entry.version:
-            self._enlist(latest)
+            file.tail = None if offset is None else (offset, clock.now())
+        file.phase = Phase.QUARANTINED if state == "quarantined" else Phase.UNFINISHED
+        if file.entry.version != entry.version and not file.is_gone:
+            self._take(file.entry)
+            return
+        if state == "done":
+            del self.files[entry.name]
+        if file.is_gone:
+            self._note_vanished(entry.name)
 
-    async def _try_again(self, entry: Entry, error: Exception) -> None:
-        news, pause = self._backlog[entry.name], 0.0
+    async def _try_again(self, file: File, error: Exception) -> None:
+        name, pause = file.entry.name, 0.0
         if isinstance(error, OSError) and not isinstance(error, FileChanged):
             # A missing file is retried too, until the listing agrees that it has gone.
-            if news.failures or not isinstance(error, FileNotFoundError):
-                self._report_failure(entry.path, error)
-            pause, news.failures = backoff(news.failures), news.failures + 1
-        self._postpone(entry.name, pause)
+            if file.failures or not isinstance(error, FileNotFoundError):
+                self._report_failure(file.entry.path, error)
+            pause, file.failures = backoff(file.failures), file.failures + 1
         with contextlib.suppress(OSError):
-            if (current := await self._look(entry.name)) is None:
-                self._note_gone(entry.name)
-            elif entry.name in self._backlog:
-                self._enlist(current)
+            if (current := await self._look(name)) is None:
+                file.is_gone = True
+            else:
+                self._take(current)
+        file.not_before = clock.now() + pause
+        self._postpone(file, pause)
 
-    def _postpone(self, name: str, seconds: float) -> None:
-        self._backlog[name].is_busy = False
-        self._postponed[name] = time.monotonic() + seconds
+    def _postpone(self, file: File, seconds: float) -> None:
+        file.phase, file.due = Phase.WAITING, clock.now() + seconds
+        if file.is_gone:
+            self._note_vanished(file.entry.name)
 
     def _report_failure(self, path: str, error: OSError) -> None:
         errors = self.stats.storage_errors

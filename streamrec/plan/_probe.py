@@ -10,7 +10,7 @@ from typing import Self
 from anyio.abc import TaskGroup
 
 from streamrec import _kernel
-from streamrec._errors import DataLossError, LimitError
+from streamrec._errors import DataLossError, LimitError, TruncatedError
 from streamrec._options import Options
 from streamrec._threads import compute_pool
 from streamrec.plan._place import Place, digest_terms, origin
@@ -108,6 +108,8 @@ class Probe:
                 step, size = Progress.over(self._split, place, item.footers), self._options.buffer_size
                 place = step.place
                 yield step
+            elif isinstance(item, Skip) and isinstance(item.error, TruncatedError):
+                self.stopped_by = item.error
             elif isinstance(item, Skip):
                 place, self.met_damage = place.after_gap(*frames.position), True
                 yield Progress(self._split, place, skip=item)

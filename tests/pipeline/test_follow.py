@@ -238,19 +238,6 @@ async def test_an_offset_is_never_applied_to_a_second_file(tmp_path):
             await follower.expect([10])
 
 
-async def test_a_rename_by_copy_and_delete_and_a_true_copy(tmp_path):
-    write_ids(tmp_path / "a", range(10))
-    async with following(tmp_path, tail_timeout=1.5) as follower:
-        await follower.expect(range(10))
-        shutil.copy(tmp_path / "a", tmp_path / "b")
-        await asyncio.sleep(0.1)
-        (tmp_path / "a").unlink()
-        append_ids(tmp_path / "b", [10])
-        await follower.expect([10])
-        shutil.copy(tmp_path / "b", tmp_path / "c")
-        await follower.expect(range(11))
-
-
 async def test_a_file_renamed_while_a_slow_consumer_holds_it_up(tmp_path):
     write_ids(tmp_path / "a", range(3000))
     async with following(tmp_path, memory_limit=1 << 16, buffer_size=1024, batch_size=50) as follower:

@@ -1,0 +1,203 @@
+"""Many lines of a ledger in little memory: blocks of packed rows, and sorted indexes over them.
+
+A table never changes. A new one shares every block that it did not have to rewrite, so keeping an old cursor
+costs little, and two cursors differ only where their blocks do. No line is a Python object until it is asked
+for, so the garbage collector has nothing to go through.
+"""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import zstandard
+from numpy.typing import NDArray
+
+from streamrec.plan._line import ROW, STATES, Line
+
+Rows = NDArray[Any]
+
+_ROW_BITS = 13
+_BLOCK_ROWS = 1 << _ROW_BITS
+_MOST_BLOCK_BYTES = _BLOCK_ROWS * (ROW.itemsize + 4 + 8192)
+_LOW = 0xFFFFFFFF
+
+# The ways to find lines by their content. Each gives 32 bits, of whole columns or of single numbers.
+KEYS: dict[str, Callable[[Any, Any, Any, Any], Any]] = {
+    "head": lambda head, digest, marks, gone: head >> 32,
+    "first two records": lambda head, digest, marks, gone: head >> 32 ^ marks & 0xFFFF,
+    "digest": lambda head, digest, marks, gone: digest >> 32 ^ (gone != 0),
+}
+
+
+def _encoded(name: str) -> bytes:
+    return name.encode("utf-8", "surrogatepass")
+
+
+class Block:
+    """Some lines, oldest first."""
+
+    __slots__ = ("_ends", "_names", "hashes", "rows")
+
+    def __init__(self, names: Sequence[bytes], rows: Rows) -> None:
+        self.rows = rows
+        self.hashes = np.fromiter(map(zlib.crc32, names), np.uint32, len(names))
+        self._names = b"".join(names)
+        self._ends = np.cumsum([0, *map(len, names)], dtype=np.uint32).data
+
+    def encoded_name(self, row: int) -> bytes:
+        return self._names[self._ends[row] : self._ends[row + 1]]
+
+    def encoded_names(self) -> list[bytes]:
+        return _cut(self._names, self._ends.tolist())
+
+    def name(self, row: int) -> str:
+        return self.encoded_name(row).decode("utf-8", "surrogatepass")
+
+    def line(self, row: int) -> Line:
+        return Line.unpacked(self.rows, row)
+
+    def packed(self) -> Iterator[tuple[str, bytes]]:
+        rows = _cut(self.rows.tobytes(), range(0, self.rows.nbytes + 1, ROW.itemsize))
+        return zip(map(self.name, range(len(rows))), rows, strict=True)
+
+    def to_bytes(self) -> bytes:
+        """The like bytes of all rows are stored together, where most of them compress to nothing."""
+        count, lengths = len(self.rows), np.diff(self._ends).astype("<u4")
+        planes = (array.view(np.uint8).reshape(count, -1).T.tobytes() for array in (lengths, self.rows))
+        data = b"".join((count.to_bytes(4, "little"), *planes, self._names))
+        return zstandard.ZstdCompressor(1, write_checksum=True).compress(data)
+
+    @classmethod
+    def from_bytes(cls, stored: bytes | memoryview) -> Block:
+        try:
+            if not 0 < zstandard.frame_content_size(stored) <= _MOST_BLOCK_BYTES:
+                raise ValueError("a block of lines has an impossible size")
+            data = zstandard.decompress(stored)
+        except zstandard.ZstdError as error:
+            raise ValueError(f"a block of lines cannot be inflated: {error}") from None
+        count = int.from_bytes(data[:4], "little")
+        if not 0 < count <= _BLOCK_ROWS:
+            raise ValueError("a block has an impossible number of lines")
+
+        def column(dtype: np.dtype[Any], start: int) -> Rows:
+            planes = np.frombuffer(data, np.uint8, count * dtype.itemsize, start).reshape(-1, count)
+            return planes.T.copy().view(dtype).reshape(count)
+
+        lengths, rows = column(np.dtype("<u4"), 4), column(ROW, 4 + 4 * count)
+        text = data[4 + count * (4 + ROW.itemsize) :]
+        ends = [0, *np.cumsum(lengths, dtype=np.int64).tolist()]
+        is_sound = (
+            (rows["state"] < len(STATES))
+            & (rows["records"] >= 0)
+            & (rows["last_size"] >= 0)
+            & (rows["last_size"] <= rows["offset"])
+        )
+        if ends[-1] != len(text) or not is_sound.all():
+            raise ValueError("a block has an impossible line")
+        names = _cut(text, ends)
+        if not text.isascii():
+            b"\0".join(names).decode("utf-8", "surrogatepass")
+        return cls(names, rows)
+
+
+def _cut(data: bytes, ends: Iterable[int]) -> list[bytes]:
+    return [data[start:end] for start, end in itertools.pairwise(ends)]
+
+
+class Table:
+    """Lines by their names and by `KEYS`. An index is a sorted array of key, block and row in 64 bits."""
+
+    def __init__(self, blocks: Sequence[Block] = ()) -> None:
+        self.blocks = tuple(blocks)
+        self._count = sum(len(block.rows) for block in blocks)
+        self._by_name = self._index(lambda block: block.hashes)
+        self._by_content = {
+            kind: self._index(
+                lambda block: key(*(block.rows[name] for name in ("head", "digest", "marks", "gone")))  # noqa: B023
+            )
+            for kind, key in KEYS.items()
+        }
+
+    def _index(self, keys: Callable[[Block], Rows]) -> memoryview:
+        index, start = np.empty(self._count, np.uint64), 0
+        for number, block in enumerate(self.blocks):
+            places = np.arange(len(block.rows), dtype=np.uint64) + np.uint64(number << _ROW_BITS)
+            index[start : start + len(places)] = keys(block).astype(np.uint64) << np.uint64(32) | places
+            start += len(places)
+        index.sort()
+        return index.data
+
+    def __len__(self) -> int:
+        return self._count
+
+    def _under(self, index: memoryview, key: int) -> Iterator[tuple[Block, int]]:
+        """The newest first."""
+        position = bisect.bisect_right(index, key << 32 | _LOW)
+        while position and (found := index[position - 1]) >> 32 == key:
+            yield self.blocks[(found & _LOW) >> _ROW_BITS], found & (_BLOCK_ROWS - 1)
+            position -= 1
+
+    def _find(self, name: str) -> tuple[Block, int] | None:
+        encoded = _encoded(name)
+        for block, row in self._under(self._by_name, zlib.crc32(encoded)):
+            if block.encoded_name(row) == encoded:
+                return block, row
+        return None
+
+    def get(self, name: str) -> Line | None:
+        found = self._find(name) if self._count else None
+        return found and found[0].line(found[1])
+
+    def with_key(self, kind: str, key: int) -> Iterator[tuple[str, Line]]:
+        return ((block.name(row), block.line(row)) for block, row in self._under(self._by_content[kind], key))
+
+    def has_digests(self, digests: NDArray[np.uint64]) -> NDArray[np.bool_]:
+        """Which of these some line may have."""
+        index = np.asarray(self._by_content["digest"])
+        if not self._count:
+            return np.zeros(len(digests), bool)
+        starts = digests >> np.uint64(33) << np.uint64(33)
+        found = index[index.searchsorted(starts).clip(max=self._count - 1)]
+        matches: NDArray[np.bool_] = found >> np.uint64(33) == digests >> np.uint64(33)
+        return matches
+
+    def where(self, choose: Callable[[Rows], Any]) -> Iterator[tuple[Block, int]]:
+        """The rows for which `choose` gives true, the newest first."""
+        for block in reversed(self.blocks):
+            yield from zip(itertools.repeat(block), np.flatnonzero(choose(block.rows))[::-1].tolist())
+
+    def changed(self, changes: Mapping[str, Line | None]) -> Table:
+        """A new table, in which the changed lines are the newest. None removes a line."""
+        stale: dict[Block, set[int]] = {}
+        for block, row in filter(None, map(self._find, changes)):
+            stale.setdefault(block, set()).add(row)
+        blocks: list[Block] = []
+
+        def add(block: Block) -> None:
+            if blocks and len(blocks[-1].rows) + len(block.rows) <= _BLOCK_ROWS:
+                last = blocks.pop()
+                block = Block(
+                    last.encoded_names() + block.encoded_names(), np.concatenate((last.rows, block.rows))
+                )
+            blocks.append(block)
+
+        for block in self.blocks:
+            if block not in stale:
+                add(block)
+            elif kept := [row for row in range(len(block.rows)) if row not in stale[block]]:
+                add(Block(list(map(block.encoded_name, kept)), block.rows[kept]))
+        for block in blocks_of((name, line.packed()) for name, line in changes.items() if line is not None):
+            add(block)
+        return Table(blocks)
+
+
+def blocks_of(packed: Iterable[tuple[str, bytes]]) -> Iterator[Block]:
+    lines = iter(packed)
+    while some := list(itertools.islice(lines, _BLOCK_ROWS)):
+        names, rows = zip(*some, strict=True)
+        yield Block(list(map(_encoded, names)), np.frombuffer(b"".join(rows), ROW))
