@@ -83,7 +83,9 @@ def test_the_torch_dataset_shows_the_options_that_it_takes():
     from streamrec.torch._dataset import _REFUSED, Dataset
 
     defaults = {name: each.default for name, each in inspect.signature(Dataset).parameters.items()}
-    expected = {name: TABLE[name].default for name in names_in("read", "batch") if name not in _REFUSED}
+    expected = {
+        name: TABLE[name].default for name in names_in("read", "batch", "repeat") if name not in _REFUSED
+    }
     assert {name: value for name, value in defaults.items() if name in TABLE} == expected | {"epoch": None}
     with pytest.raises(TypeError, match="Did you mean 'shuffle'"):
         Dataset("data", shufle=True)

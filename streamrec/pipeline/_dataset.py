@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
 import math
 import numbers
 import os
@@ -21,6 +22,7 @@ from streamrec.decode._decoder import Decoder
 from streamrec.pipeline._batches import BatchStream
 from streamrec.pipeline._slices import Bound, Counts, checked_bound, count_parts, sliced
 from streamrec.pipeline._source_stream import HasStage
+from streamrec.plan._listing import describe_files
 from streamrec.plan._parts import Part
 from streamrec.stages._flatten import Flatten
 from streamrec.stages._map import Map
@@ -185,7 +187,9 @@ def dataset(
         if location is not None and not is_url(location):  # So that it holds in any working directory.
             location = beside(location, os.path.join(os.getcwd(), location))
         parts.append(Part(entry._replace(location=location)))
-    return Dataset(Records(tuple(parts), checked), Counts())
+    asked = hashlib.sha256(ascii((source, options.include, options.exclude)).encode()).hexdigest()
+    listing = asked, describe_files([part.as_split() for part in parts])
+    return Dataset(Records(tuple(parts), checked, listing=listing), Counts())
 
 
 def mix(datasets: Iterable[Dataset], weights: Iterable[float] | None = None) -> Dataset:

@@ -6,7 +6,7 @@ import errno
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -16,16 +16,20 @@ from ray.data.block import BlockMetadata
 
 import streamrec
 from streamrec import Batch, Skip
-from streamrec._adapters import checked_options, list_files
+from streamrec._adapters._arguments import as_dataset, checked_options, portable, with_parts
 from streamrec._options import TABLE, OnError, takes_options
-from streamrec.decode._choose import DecoderLike, make_decoder
+from streamrec.decode._choose import DecoderLike
 from streamrec.discovery._source import Source
+from streamrec.plan._parts import Part
 from streamrec.ray._plan import Piece, estimate, plan
+from streamrec.stages._flatten import Flatten
+from streamrec.stages._map import Map
+from streamrec.stages._records import Records
 from streamrec.storage._blocking import is_url
-from streamrec.storage._entry import Entry
 
 _BLOCK_BYTES = 16 << 20
 _MAX_BLOCK_ROWS = 1 << 18
+_STEPS_A_BLOCK = 256  # Of a flattened dataset, whose rows the estimate has not seen. Ray joins small blocks.
 _SPLIT_BYTES = 64 << 20
 _REFUSED = {
     **dict.fromkeys(
@@ -34,7 +38,7 @@ _REFUSED = {
     **dict.fromkeys(("offset", "skip", "limit"), "use the Dataset's limit() or split_at_indices()"),
     **dict.fromkeys(("shuffle", "epoch", "shuffle_bytes"), "use the Dataset's random_shuffle()"),
     "ordered": "a task that is retried must give the same blocks again",
-    "follow": "a Dataset is finite",
+    **dict.fromkeys(("follow", "repeat"), "a Dataset has each row once"),
 }
 
 
@@ -50,24 +54,32 @@ class TFRecordDatasource(Datasource):  # type: ignore[misc]
         super().__init__()
         if type(split_bytes) is not int or split_bytes < 1:
             raise ValueError(f"split_bytes must be a positive integer, not {split_bytes!r}")
-        self._decoder = make_decoder(features)
         options = checked_options(options, _REFUSED)
-        if options.get("storage_options"):  # They have to reach the tasks, in Ray's own pickles.
-            options["storage_options"] = options["storage_options"].portable()
-        self._entries = list_files(source, options)
+        self._data = portable(as_dataset(source, features, options))
+        stages = list(self._data._stage.stages())
+        if not all(isinstance(stage, Records | Map | Flatten) for stage in stages):
+            raise TypeError(
+                "Ray reads datasets that are sliced, mapped and flattened. The rows of mix() and pack() would"
+                " depend on its tasks: read each dataset by itself, and join them with the Dataset's union()"
+            )
+        (records,) = (stage for stage in stages if isinstance(stage, Records))
+        self._parts = records.parts
         # Only a task that reads a whole file can leave out all that follows the damage.
         self._split_bytes = sys.maxsize if options.get("on_error") == "skip_file" else split_bytes
-        self._estimate = estimate(self._entries, self._decoder, options.get("compression", "auto"))
+        self._estimate = estimate(self._parts, records.decoder, options.get("compression", "auto"))
+        self._runs_function = bool(options.get("transform")) or any(isinstance(s, Map) for s in stages)
         rows = _BLOCK_BYTES // (self._estimate.record_bytes or 1)
-        # A transform may turn a small record into a large image, which the estimate has not seen.
-        rows = min(rows, 1024 if options.get("transform") else _MAX_BLOCK_ROWS)
+        # A function may turn a small record into a large image, which the estimate has not seen.
+        rows = min(rows, 1024 if self._runs_function else _MAX_BLOCK_ROWS)
+        if any(isinstance(stage, Flatten) for stage in stages):
+            rows = _STEPS_A_BLOCK
         self._options = {"batch_size": max(int(rows), 1), "workers": 1, **options}
 
     def get_name(self) -> str:
         return "TFRecord"
 
     def estimate_inmemory_data_size(self) -> int:
-        return int(Piece(self._entries).stored_bytes * self._estimate.growth)
+        return int(Piece(list(self._parts)).stored_bytes * self._estimate.growth)
 
     def get_read_tasks(
         self, parallelism: int, per_task_row_limit: int | None = None, data_context: Any = None
@@ -75,17 +87,23 @@ class TFRecordDatasource(Datasource):  # type: ignore[misc]
         limit = {} if per_task_row_limit is None else {"per_task_row_limit": per_task_row_limit}
         return [
             ReadTask(
-                functools.partial(_read_piece, piece, self._decoder, self._options),
+                self._reader_of(piece, number),
                 BlockMetadata(
                     num_rows=None,
                     size_bytes=int(piece.stored_bytes * self._estimate.growth),
-                    input_files=[entry.path for entry in piece.entries],
+                    input_files=[part.entry.path for part in piece.parts],
                     exec_stats=None,
                 ),
                 **limit,
             )
-            for piece in plan(self._entries, parallelism, self._split_bytes)
+            for number, piece in enumerate(plan(self._parts, parallelism, self._split_bytes))
         ]
+
+    def _reader_of(self, piece: Piece, number: int) -> Callable[[], Iterator[pa.Table]]:
+        options = self._options | {"shard": piece.shard}
+        if self._runs_function:  # Otherwise every task would give its batches the same seeds.
+            options["seed"] = options.get("seed", 0) + (number << 64)
+        return functools.partial(_read, with_parts(self._data, lambda _: piece.parts), options)
 
 
 @takes_options
@@ -123,12 +141,13 @@ def read_tfrecords(
 ) -> ray.data.Dataset:
     """A Ray Dataset of Arrow blocks, with every CRC checked and no TensorFlow.
 
-    `source` is listed now, and every node must be able to open its files. `features` and the options for
-    reading are those of `read_batches`, and `options` may also hold the `split_bytes` of
-    `TFRecordDatasource`. The other arguments are those of `ray.data.read_datasource`.
+    `source` is files, which are listed now, or an `sr.Dataset` that may be sliced, mapped and flattened.
+    Every node must be able to open the files. `features` and the options for reading are those of
+    `read_batches`, and `options` may also hold the `split_bytes` of `TFRecordDatasource`. The other arguments
+    are those of `ray.data.read_datasource`.
 
     Args:
-        batch_size: The records in one block. By default it is estimated from the size of the first ones.
+        batch_size: The rows in one block. By default it is estimated from the size of the first ones.
         workers: The threads of one read task.
     """
     options |= {name: value for name, value in locals().items() if name in TABLE}
@@ -144,26 +163,31 @@ def read_tfrecords(
     )
 
 
-def _read_piece(piece: Piece, decoder: Any, options: dict[str, Any]) -> Iterator[pa.Table]:
-    with streamrec.read_batches(
-        _listed_again(piece.entries), decoder, shard=piece.shard, **options
-    ) as batches:
+def _read(data: streamrec.Dataset, options: dict[str, Any]) -> Iterator[pa.Table]:
+    with streamrec.read_batches(with_parts(data, _listed_again), **options) as batches:
         for batch in batches:
             if batch.num_rows:
                 yield pa.Table.from_batches([batch.to_arrow()])
-    _listed_again(piece.entries)
+    with_parts(data, _listed_again)
 
 
-def _listed_again(entries: list[Entry]) -> list[Entry]:
+def _listed_again(parts: Sequence[Part]) -> list[Part]:
     """The files as this node sees them, under the driver's names. They must not have changed.
 
     Retries, and the other shards of a file, are right only if they all read the same bytes.
     """
-    pairs = list(zip(entries, Source([e.location for e in entries]).list_blocking(), strict=True))
-    for listed, now in pairs:
+    found = (
+        Source([part.entry.location for part in parts], allow_missing_shards=True).list_blocking()
+        if parts
+        else []
+    )
+    again = []
+    for part, now in zip(parts, found, strict=True):
+        listed = part.entry
         # Not a local file's whole version: its inode may differ between nodes.
         same_time = abs((listed.mtime or 0) - (now.mtime or 0)) < 1e-3
         same = listed.version == now.version if is_url(str(listed.location)) else same_time
         if listed.size != now.size or not same:
             raise OSError(errno.ESTALE, "the file has changed since the Dataset listed it", listed.path)
-    return [now._replace(name=listed.name) for listed, now in pairs]
+        again.append(part._replace(entry=now._replace(name=listed.name, records=listed.records)))
+    return again

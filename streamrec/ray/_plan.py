@@ -1,16 +1,17 @@
-"""Divides a listing into read tasks, and estimates what each will give."""
+"""Divides a dataset's files into read tasks, and estimates what each will give."""
 
 from __future__ import annotations
 
 import contextlib
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import streamrec
+from streamrec.plan._parts import Part
 from streamrec.records._detect import detect_codec
 from streamrec.records._index import load_index
 from streamrec.storage._blocking import open_random
-from streamrec.storage._entry import Entry
 
 _SAMPLE_BYTES = 1 << 20
 _MAX_INFLATED_SAMPLE = 32 << 20
@@ -19,14 +20,14 @@ _MAX_UNINDEXED_PIECES = 16
 
 
 class Piece(NamedTuple):
-    """What one task reads: whole files, or one shard of one file."""
+    """What one task reads: parts of files, or one shard of one part."""
 
-    entries: list[Entry]
+    parts: list[Part]
     shard: tuple[int, int] | None = None
 
     @property
     def stored_bytes(self) -> int:
-        return sum(entry.size or 0 for entry in self.entries) // (self.shard[1] if self.shard else 1)
+        return sum(map(_size, self.parts)) // (self.shard[1] if self.shard else 1)
 
 
 class Estimate(NamedTuple):
@@ -36,41 +37,48 @@ class Estimate(NamedTuple):
     record_bytes: float | None = None
 
 
-def plan(entries: list[Entry], tasks: int, least_bytes: int) -> list[Piece]:
+def plan(parts: Sequence[Part], tasks: int, least_bytes: int) -> list[Piece]:
     """About `tasks` pieces of similar size, in reading order. None is cut smaller than `least_bytes`."""
-    share = max(sum(entry.size or 0 for entry in entries) / max(tasks, 1), 1)
+    share = max(sum(map(_size, parts)) / max(tasks, 1), 1)
     pieces: list[Piece] = []
     room = 0.0
-    for entry in entries:
-        size = entry.size or 0
+    for part in parts:
+        size = _size(part)
         wanted = min(round(size / share), size // least_bytes)
-        count = min(wanted, _most_pieces(entry)) if wanted > 1 else 1
+        count = min(wanted, _most_pieces(part)) if wanted > 1 else 1
         if count > 1:
-            pieces += [Piece([entry], (number, count)) for number in range(count)]
+            pieces += [Piece([part], (number, count)) for number in range(count)]
             room = 0.0
         elif room > size / 2:
-            pieces[-1].entries.append(entry)
+            pieces[-1].parts.append(part)
             room -= size
         else:
-            pieces.append(Piece([entry]))
+            pieces.append(Piece([part]))
             room = share - size
-    return pieces
+    return pieces or [Piece([])]  # Ray needs a task, even for a slice that has no records.
 
 
-def _most_pieces(entry: Entry) -> int:
-    assert entry.location is not None
-    index = load_index(entry.location)
+def _size(part: Part) -> int:
+    return part.as_split().size or 0
+
+
+def _most_pieces(part: Part) -> int:
+    location = part.entry.location
+    assert location is not None
+    index = load_index(location)
     if index is not None and index.seekable:
-        return max(len(index), 1)
-    with open_random(entry.location) as file, contextlib.suppress(streamrec.Error):
+        return max(part.records or len(index), 1)
+    with open_random(location) as file, contextlib.suppress(streamrec.Error):
         if detect_codec(file) == "none":
             return _MAX_UNINDEXED_PIECES
     return 1  # Every piece would inflate the whole file.
 
 
-def estimate(entries: list[Entry], decoder: Any, compression: str) -> Estimate:
+def estimate(parts: Sequence[Part], decoder: Any, compression: str) -> Estimate:
     """Decode the start of the largest file. Errors are left for the tasks, which give their real place."""
-    location = max(entries, key=lambda entry: entry.size or 0).location
+    if not parts:
+        return Estimate()
+    location = max(parts, key=_size).entry.location
     assert location is not None
     with open_random(location) as file:
         sample = file.read_at(0, _SAMPLE_BYTES)

@@ -41,6 +41,8 @@ class Records(Stage):
     parts: tuple[Part, ...]
     decoder: Decoder
     as_batches: bool = False  # Whether each decoded batch is one row, in ragged columns.
+    # A digest of the source that was asked for, and the files that were found. Ranks compare them.
+    listing: tuple[str, str] | None = None
 
     @property
     def inputs(self) -> Sequence[Stage]:

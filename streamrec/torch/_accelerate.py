@@ -16,7 +16,7 @@ import numpy as np
 
 from streamrec.decode._batch import Batch
 from streamrec.decode._columns import Arrays, Bytes, Masked, Ragged
-from streamrec.torch._epoch import Position
+from streamrec.torch._state import Position
 
 _REMEDY = "Accelerator(dataloader_config=DataLoaderConfiguration(dispatch_batches=False))"
 

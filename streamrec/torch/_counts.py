@@ -31,7 +31,7 @@ _FIELDS = [field.name for field in dataclasses.fields(Counts)]
 
 
 class Shared:
-    """Unnamed shared memory: the epoch, whether workers do the reading, and a row of counts a worker."""
+    """Unnamed shared memory: a row of facts about the passes, and a row of counts for each worker."""
 
     def __init__(self) -> None:
         table = torch.zeros((1 + MAX_WORKERS, len(_FIELDS)), dtype=torch.int64, device="cpu")
@@ -66,6 +66,24 @@ class Shared:
         if count > MAX_WORKERS:
             raise ValueError(f"a DataLoader may have {MAX_WORKERS} workers at most, not {count}")
         self._rows[0, 1] = count
+
+    @property
+    def is_untracked(self) -> bool:
+        """Whether the latest pass was made by workers that do not send their positions."""
+        return bool(self._rows[0, 2])
+
+    @is_untracked.setter
+    def is_untracked(self, value: bool) -> None:
+        self._rows[0, 2] = value
+
+    @property
+    def waiting_load(self) -> tuple[int, int]:
+        """The process that loaded a state which no pass has taken yet, and the `Loaded.number`; or zeros."""
+        return int(self._rows[0, 3]), int(self._rows[0, 4])
+
+    @waiting_load.setter
+    def waiting_load(self, value: tuple[int, int]) -> None:
+        self._rows[0, 3:5] = value
 
     def publish(self, worker: int, counts: Counts) -> None:
         self._rows[1 + worker] = [getattr(counts, name) for name in _FIELDS]

@@ -3,28 +3,31 @@
 from __future__ import annotations
 
 import dataclasses
+import multiprocessing
 import operator
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from typing import Any, Never
 
 import torch.distributed
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
+import streamrec
 from streamrec import Batch, Skip
-from streamrec._adapters import checked_options, list_files, reopenable
+from streamrec._adapters._arguments import as_dataset, checked_options, reopenable
 from streamrec._errors import CursorError
 from streamrec._options import TABLE, OnError, takes_options
 from streamrec._threads import usable_cores
 from streamrec.decode._choose import DecoderLike, make_decoder
-from streamrec.storage._apart import apart
 from streamrec.torch._accelerate import Division, calling_division
 from streamrec.torch._counts import Counts, Shared
-from streamrec.torch._epoch import Position, Reading
+from streamrec.torch._epoch import Reading
+from streamrec.torch._loaded import Loaded
 from streamrec.torch._ranks import Agreement, group_exists
-from streamrec.torch._selection import Selection
+from streamrec.torch._state import EVERYTHING, Position, positions_in, resumed, share, state_of
 from streamrec.torch._tensors import to_tensors
+from streamrec.torch._track import Received, TrackedLoader
 from streamrec.torch._transport import TensorBatch
 
 _REFUSED = {
@@ -32,15 +35,14 @@ _REFUSED = {
     "resume": "use load_state_dict()",
     "stats": "use the dataset's `counts`",
 }
-_EVERYTHING = (0, None)
-_USE_STATEFUL_LOADER = "use torchdata's StatefulDataLoader, and its state_dict() and load_state_dict()"
 
 
 class Dataset(IterableDataset[dict[str, Any]]):
     """Batches of tensors from TFRecord files. Use it as `DataLoader(dataset, batch_size=None)`.
 
-    `features` and the other keywords are those of `read_batches`. Each rank, and each of its DataLoader
-    workers, reads its own shard. `rank` and `world_size` default to those of the default process group.
+    The source is files or an `sr.Dataset`. `features` and the other keywords are those of `read_batches`.
+    Each rank, and each of its DataLoader workers, reads its own shard. `rank` and `world_size` default to
+    those of the default process group.
 
     The files are listed once, here. `skip` and `limit` count records in file order, before any sharding or
     shuffling, so `limit=n` and `skip=n` split the data in two.
@@ -93,6 +95,7 @@ class Dataset(IterableDataset[dict[str, Any]]):
         shuffle: bool = False,
         seed: int = 0,
         shuffle_bytes: int = 64 << 20,
+        repeat: bool | int = False,
         **refused: Never,
     ) -> None:
         """Check the options and list the files.
@@ -103,7 +106,6 @@ class Dataset(IterableDataset[dict[str, Any]]):
         """
         given = {name: value for name, value in locals().items() if name in TABLE and name != "epoch"}
         options = checked_options(given | refused, _REFUSED)
-        decoder = make_decoder(features)
         if steps_per_epoch is not None and operator.index(steps_per_epoch) < 1:
             raise ValueError(f"steps_per_epoch must be at least 1, not {steps_per_epoch}")
         self._steps_per_epoch = None if steps_per_epoch is None else int(steps_per_epoch)
@@ -117,25 +119,20 @@ class Dataset(IterableDataset[dict[str, Any]]):
                 raise ValueError(f"need 0 <= rank < world_size, not rank={rank} and world_size={world_size}")
             self._given_rank = int(rank), int(world_size)
         self._selected: tuple[int, int | None] = options.get("skip", 0), options.get("limit")
+        self._reading = _reading_of(source, features, options)
         self._agreement: Agreement | None = None
-        if options.get("follow"):
-            self._reading = Reading(reopenable(source), decoder, options, None)
-        else:
-            described = repr((source, options.get("include"), options.get("exclude")))
-            entries = list_files(source, options)
-            if world_size != 1:
-                self._agreement = Agreement(described, entries)
-                self._agreement.check()
-            selection = None
-            if self._selected != _EVERYTHING:
-                selection = apart(source, lambda: Selection(entries, options))
-            self._reading = Reading(entries, decoder, options, selection)
+        if world_size != 1 and isinstance(self._reading.source, streamrec.Dataset):
+            self._agreement = Agreement(self._reading.source)
+            self._agreement.check()
         self._parents_rank = 0, 1
         self._parents_division: Division | None = None
         self._is_prepared = False  # The latest pass was for a loader of Accelerate's.
         self._shared = Shared()
-        self._position: Position | None = None
-        self._loaded_in: int | None = None  # The process whose next pass goes on from `_position`.
+        self._position: Position | None = None  # Of this process's own latest pass.
+        self._received: Received | None = None  # Of the workers of the latest pass, if it is tracked.
+        self._is_tracked = False  # True in the copies that such workers get.
+        self._loaded: Loaded | None = None
+        self._loaded_epoch = 0
         if epoch is not None:
             self.set_epoch(epoch)
 
@@ -150,7 +147,7 @@ class Dataset(IterableDataset[dict[str, Any]]):
     def epoch(self) -> int:
         """The epoch of the next pass."""
         epoch = self._shared.epoch
-        return epoch if epoch is not None else self._position.epoch if self._position else 0
+        return self._loaded_epoch if epoch is None else epoch
 
     @property
     def counts(self) -> Counts:
@@ -166,51 +163,90 @@ class Dataset(IterableDataset[dict[str, Any]]):
     def __bool__(self) -> bool:
         return True
 
+    def track(self, loader: DataLoader[Any]) -> TrackedLoader:
+        """Wrap a DataLoader of this dataset, so that `state_dict()` works though the loader has workers."""
+        return TrackedLoader(self, loader)
+
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch that this process handed over."""
-        if self._loaded_in is None and self._shared.loader_workers and get_worker_info() is None:
-            raise RuntimeError(f"the DataLoader's workers hold the position: {_USE_STATEFUL_LOADER}")
-        if self._loaded_in is None and self._is_prepared and not self._division():
+        """This rank's position, after the last batch that the loop has received."""
+        if self._loaded and self._loaded.is_waiting():
+            return state_of(position.to_plain() for position in self._loaded.positions)
+        if get_worker_info() is None and self._shared.is_untracked:
+            raise RuntimeError(
+                "the DataLoader's workers hold the position: loop over dataset.track(loader), and not over"
+                " the loader itself"
+            )
+        if self._is_prepared and not self._division():
             raise RuntimeError(
                 "Accelerate reads ahead of the loop, so only its loader knows the position: give it"
                 " use_stateful_dataloader=True, and use the loader's state_dict() and load_state_dict()"
             )
-        return (self._position or self._start()).to_state()
+        if self._received and get_worker_info() is None:
+            return self._received.to_state()
+        number, workers = _worker()
+        return state_of([(self._position or self._starts(workers)[number]).to_plain()])
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass go on from `state`. If it cannot, that pass raises `CursorError`."""
-        self._position = Position.from_state(state)
-        self._loaded_in = os.getpid()
+    def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
+        """Make the next pass go on from `state`. If it cannot, that pass raises `CursorError`.
+
+        From a list with the state of every rank, any number of ranks and workers can go on.
+        """
+        self._loaded = Loaded(positions_in(state))
+        self._loaded_epoch = self._loaded.positions[0].epoch
+        if get_worker_info() is None:
+            self._shared.waiting_load = os.getpid(), self._loaded.number
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         # Not a generator: StatefulDataLoader takes the state before it asks for the first batch.
-        worker = get_worker_info()
-        self._shared.loader_workers = worker.num_workers if worker else 0
+        in_worker, (number, workers) = get_worker_info() is not None, _worker()
+        self._shared.loader_workers = workers if in_worker else 0
+        self._shared.is_untracked = in_worker and not self._is_tracked
+        self._received = None
         if self._agreement:
             self._agreement.check()
-        start = self._start()
-        if self._reading.options.get("follow") and self._selected != _EVERYTHING and start.shard[1] > 1:
-            raise ValueError("followed files have no fixed order, so skip= and limit= need a single reader")
-        loaded_in, self._loaded_in = self._loaded_in, None
-        if loaded_in is None or self._position is None:
-            self._position = start
-        elif loaded_in != os.getpid():
-            raise CursorError(
-                f"a state loaded into the dataset cannot resume workers: {_USE_STATEFUL_LOADER}"
-            )
-        elif (self._position.shard, self._position.steps) != (start.shard, start.steps):
-            raise CursorError(
-                f"the state is of {_describe(self._position)}, but this is {_describe(start)}: resume with"
-                " the same rank, world size, num_workers and steps_per_epoch"
-            )
-        elif self._position.selected not in (None, start.selected):
-            raise CursorError(
-                f"the state's skip and limit are {self._position.selected}, but these are {start.selected}"
-            )
-        self._shared.publish(worker.id if worker else 0, self._position.counts)
+        starts = self._starts(workers)
+        if self._selected != EVERYTHING and not self._reading.selection and starts[0].shard[1] > 1:
+            raise ValueError("with follow= or offset=, skip= and limit= need a single reader")
+        self._position = position = self._resumed(starts, number)
+        self._shared.publish(number, position.counts)
         division = self._division()
         self._is_prepared = division is not None
-        return self._batches(self._position, start, division)
+        return self._batches(position, starts[number], division)
+
+    def _resumed(self, starts: list[Position], number: int) -> Position:
+        """Where the worker of that number begins this pass. A loaded state serves one pass."""
+        loaded, parent = self._loaded, multiprocessing.parent_process()
+        process, load = self._shared.waiting_load
+        if get_worker_info() and parent and parent.pid == process and load != (loaded and loaded.number):
+            raise CursorError(
+                "the state was loaded after the persistent workers had started, so it cannot reach them:"
+                " make a new DataLoader, or loop over dataset.track(loader)"
+            )
+        if not (loaded and loaded.take(number, len(starts))):
+            return starts[number]
+        if load == loaded.number:
+            self._shared.waiting_load = 0, 0
+        saved, start = loaded.positions, starts[number]
+        if loaded.is_in_worker and len(saved) == 1:  # A StatefulDataLoader gives each worker its own.
+            if saved[0].epoch == start.epoch:
+                start = next((each for each in starts if each.work == saved[0].work), start)
+            return resumed(saved, [start])[0]
+        return resumed(saved, starts)[number]
+
+    @contextmanager
+    def _starting_tracked(self, workers: int) -> Iterator[Received]:
+        """The workers of a tracked loader begin their pass within this block."""
+        positions = starts = self._starts(workers)
+        if self._loaded and self._loaded.is_waiting():
+            positions = resumed(self._loaded.positions, starts)
+        self._received, self._is_tracked = None, True
+        try:
+            received = Received(positions if positions[0].epoch == starts[0].epoch else starts)
+            yield received
+        finally:
+            self._is_tracked = False
+        self._received, self._loaded = received, None
+        self._shared.is_untracked, self._is_prepared = False, False
 
     def _batches(
         self, position: Position, start: Position, division: Division | None
@@ -247,21 +283,23 @@ class Dataset(IterableDataset[dict[str, Any]]):
                     yield TensorBatch(to_tensors(last))
         self._shared.publish(number, position.counts)
 
-    def _start(self) -> Position:
+    def _starts(self, workers: int) -> list[Position]:
+        """Where each of this rank's readers begins a fresh pass."""
         rank, ranks = self._rank()
-        worker = get_worker_info()
-        number, workers = (worker.id, worker.num_workers) if worker else (0, 1)
         steps, division = self._steps_per_epoch, self._division()
         if division and (self._given_rank is None or ranks == division.processes):
             rank, ranks = 0, 1
+        shares: list[int | None]
         if division and division.dispatches:
             # Each worker would end in a short batch, and Accelerate drops rows of all but the last of those.
-            steps, workers = steps if number == 0 else 0, 1
-        elif steps is not None:
-            share = steps // workers + (number < steps % workers)
-            steps, workers = share, min(workers, steps)  # A worker with no step must not hold a shard.
-        shard = rank * workers + number % workers, ranks * workers
-        return Position(self.epoch, shard, steps, self._selected)
+            shares = [steps, *[0] * (workers - 1)]
+        else:
+            shares = [steps and share(steps, number, workers) for number in range(workers)]
+        busy = workers - shares.count(0)  # A worker with no step must not hold a shard.
+        return [
+            Position(self.epoch, (rank * busy + number % busy, ranks * busy), ranks, own, self._selected)
+            for number, own in enumerate(shares)
+        ]
 
     def _division(self) -> Division | None:
         return calling_division() or self._parents_division
@@ -280,6 +318,26 @@ class Dataset(IterableDataset[dict[str, Any]]):
         return {**vars(self), "_parents_rank": self._rank(), "_parents_division": self._division()}
 
 
-def _describe(position: Position) -> str:
-    steps = "" if position.steps is None else f" with {position.steps} steps"
-    return f"shard {position.shard[0]} of {position.shard[1]}{steps}"
+def _worker() -> tuple[int, int]:
+    """This reader's number, and how many its rank has."""
+    worker = get_worker_info()
+    return (worker.id, worker.num_workers) if worker else (0, 1)
+
+
+def _reading_of(source: Any, features: DecoderLike, options: dict[str, Any]) -> Reading:
+    """List the files, and find the records that `skip` and `limit` choose."""
+    if options["follow"] and not isinstance(source, streamrec.Dataset):
+        return Reading(reopenable(source), make_decoder(features), options)
+    data, skip, limit = as_dataset(source, features, options), options["skip"], options["limit"]
+    if options["offset"]:  # A dataset is whole records, so this is a read of the listed file.
+        return Reading(data._entries, data._decoder, options)
+    if (skip, limit) == EVERYTHING:
+        return Reading(data, None, options)
+    if data._has_stages:
+        raise TypeError(
+            "skip= and limit= cannot go with a dataset that has stages: choose records with its slice(), or"
+            " end the epoch with steps_per_epoch="
+        )
+    return Reading(
+        data, None, options, data.slice(skip, None if limit is None else min(skip + limit, 2**63 - 1))
+    )

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import weakref
 from collections import Counter
 
 import torch.distributed
 
-from streamrec._errors import Error
-from streamrec.storage._entry import Entry
+from streamrec import Dataset, Error
+from streamrec.stages._records import Records
 
 _made: Counter[str] = Counter()
 _waiting: weakref.WeakSet[Agreement] = weakref.WeakSet()
@@ -27,15 +26,14 @@ class Agreement:
     No rank waits for another, so a dataset that only some ranks make is fine.
     """
 
-    def __init__(self, source: str, entries: list[Entry]) -> None:
-        """Datasets are the same if they have the same `source`, and as many with it were made before."""
-        name = _digest(source)
+    def __init__(self, data: Dataset) -> None:
+        """Datasets are the same if they have the same sources, and as many with those were made before."""
+        listings = [s.listing for s in data._stage.stages() if isinstance(s, Records) and s.listing]
+        name = "/".join(asked for asked, _ in listings)
         _made[name] += 1
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # The store may outlive the ranks.
         self._key = f"streamrec/listing/{attempt}/{name}/{_made[name]}"
-        files = [(entry.name, entry.size or 0) for entry in entries]
-        total = sum(size for _, size in files)
-        self._ours = f"{len(files)} files of {total:,} bytes (names and sizes {_digest(repr(files))})"
+        self._ours = " and ".join(found for _, found in listings)
         self._theirs: str | None = None
         _waiting.add(self)
 
@@ -50,14 +48,10 @@ class Agreement:
         self.compare()
         if self._theirs not in (None, self._ours):
             raise Error(
-                f"this rank listed {self._ours}, and another listed {self._theirs}. Their shards would lose"
-                " and repeat records: start again once the files have stopped changing, or give every rank"
-                " the same list of files"
+                f"the ranks have listed different files: this one {self._ours}, and another {self._theirs}."
+                " Their shards would lose and repeat records: start again once the files have stopped"
+                " changing, or give every rank the same list of files"
             )
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:16]
 
 
 def _compare_waiting() -> None:

@@ -206,9 +206,9 @@ def test_a_state_that_cannot_resume_is_refused(source):
     for changes, workers, message in [
         ({"seed": 4}, 0, "seed"),
         ({"epoch": 1}, 0, r"set_epoch\(0\)"),
-        ({"rank": 1, "world_size": 2}, 0, "shard 0 of 1, but this is shard 1 of 2"),
+        ({"steps_per_epoch": 5}, 0, "steps_per_epoch was None and is now 5"),
         ({"limit": 20}, 0, "skip and limit"),
-        ({}, 1, "StatefulDataLoader"),
+        ({"seed": 4}, 2, "seed"),
     ]:
         other = Dataset(source, FEATURES, **SHUFFLED | changes)
         other.load_state_dict(state)

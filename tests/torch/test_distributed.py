@@ -37,8 +37,8 @@ def test_each_record_is_seen_once_an_epoch(ranks, case, total):
 @pytest.mark.parametrize("case", ["fork", "spawn", "in the group"])
 def test_a_rank_that_listed_other_files_finds_out(ranks, case):
     assert ranks[0][case] is None
-    assert "this rank listed 3 files" in ranks[1][case]
-    assert "another listed 2 files" in ranks[1][case]
+    assert "different files: this one 3 (" in ranks[1][case]
+    assert "and another 2 (" in ranks[1][case]
 
 
 def test_short_shards_wrap(ranks):

@@ -1,0 +1,1 @@
+"""What the adapters for PyTorch, Grain and Ray have in common."""
