@@ -58,7 +58,11 @@ def as_dataset(source: Any, features: DecoderLike, options: dict[str, Any]) -> D
     for entry in data._entries:
         if entry.location is None:
             raise TypeError(f"the source must be files or URLs, and {entry.path} is neither")
-    return data
+    if options.get("cache_dir") is None:
+        return data
+    # What the adapter itself reads, to slice the files or to sample them, goes through the cache too.
+    cached = Options.among(options).make_source([]).cached
+    return with_parts(data, lambda parts: [part._replace(entry=cached(part.entry)) for part in parts])
 
 
 def with_parts(data: Dataset, change: Callable[[Sequence[Part]], Sequence[Part]]) -> Dataset:

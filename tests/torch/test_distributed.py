@@ -36,9 +36,9 @@ def test_each_record_is_seen_once_an_epoch(ranks, case, total):
 
 @pytest.mark.parametrize("case", ["fork", "spawn", "in the group"])
 def test_a_rank_that_listed_other_files_finds_out(ranks, case):
-    assert ranks[0][case] is None
-    assert "different files: this one 3 (" in ranks[1][case]
-    assert "and another 2 (" in ranks[1][case]
+    ((rank, message),) = ((rank, report[case]) for rank, report in enumerate(ranks) if report[case])
+    assert f"different files: this one {2 + rank} (" in message  # Whichever asked later.
+    assert f"and another {3 - rank} (" in message
 
 
 def test_short_shards_wrap(ranks):
