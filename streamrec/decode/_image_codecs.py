@@ -35,7 +35,7 @@ def decode_file(file: memoryview, header: Header, out: NDArray[Any]) -> None:
         if (header.format, header.channels, header.bits, header.has_palette) != ("png", 4, 8, False):
             raise BrokenImage("expected the bytes of float32 values in an RGBA PNG; for others use uint8")
         out = out.view(np.uint8)
-    pixels = _jpeg(file, header, out) if header.format == "jpeg" else _png(file, header)
+    pixels = _jpeg(file, header, out) if header.format == "jpeg" else _png(file, header, out)
     if pixels is not out:
         _convert(pixels, header, out)
 
@@ -74,9 +74,13 @@ def _has_end(jpeg: bytes) -> bool:
     return jpeg.rfind(_END_OF_JPEG) > jpeg.rfind(b"\xff\xda")
 
 
-def _png(file: memoryview, header: Header) -> NDArray[Any]:
+def _png(file: memoryview, header: Header, out: NDArray[Any]) -> NDArray[Any]:
     imagecodecs = _library("imagecodecs")
+    stored = header.channels, 2 if header.bits > 8 else 1
     try:
+        if (out.shape[2], out.itemsize) == stored and not header.has_clear_colours:
+            imagecodecs.png_decode(file, out=out[..., 0] if header.channels == 1 else out)
+            return out
         pixels: NDArray[Any] = imagecodecs.png_decode(file)
     except (imagecodecs.PngError, ValueError) as error:
         raise BrokenImage(f"the PNG cannot be decoded: {error}") from None

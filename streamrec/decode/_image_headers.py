@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import struct
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
@@ -14,6 +15,9 @@ _FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _BARE_MARKERS = frozenset([0x00, 0x01, *range(0xD0, 0xD9)])  # No length follows these.
 _JFIF_MARKER, _ADOBE_MARKER, _SCAN_MARKER = 0xE0, 0xEE, 0xDA
 _MOST_SEGMENTS = 1 << 16  # Before the pixels. A file of nothing but tiny segments would take long to walk.
+_FIRST_ARITHMETIC_MARKER = 0xC9
+# Twice what the formats allow. With Huffman codes, 64 pixels take a bit; deflate shrinks 1,032 times at best.
+_MOST_JPEG_PIXELS_A_BYTE, _MOST_PNG_BITS_A_BYTE = 2 * 64 * 8, 2 * 1032 * 8
 _OTHER_FORMATS = {b"GIF8": "a GIF", b"RIFF": "a WebP", b"BM": "a BMP", b"II*\0": "a TIFF", b"MM\0*": "a TIFF"}
 
 
@@ -32,7 +36,9 @@ class Header(NamedTuple):
     width: int
     channels: int  # What TensorFlow gives when it is not asked for a number.
     bits: int
+    most_pixels_a_byte: float  # A file with more cannot be whole.
     has_palette: bool = False
+    has_clear_colours: bool = False  # Of a PNG, whose decoder then adds an alpha channel.
     gamma: float = 1.0  # Of a PNG that states one.
     inks: Literal["cmyk", "inverted"] | None = None  # Of a JPEG for print. Adobe's programs invert them.
 
@@ -57,16 +63,17 @@ def read_header(file: memoryview) -> Header:
 
 
 def _jpeg_header(file: memoryview) -> Header:
-    frame, is_inverted = None, False
+    frame, is_inverted, density = None, False, math.inf
     for marker, start, _ in _jpeg_segments(file):
         if marker in _FRAME_MARKERS and frame is None:
             frame = struct.unpack_from(">BHHB", file, start)
+            density = _MOST_JPEG_PIXELS_A_BYTE if marker < _FIRST_ARITHMETIC_MARKER else math.inf
         elif marker == _ADOBE_MARKER and file[start : start + 5] == b"Adobe":
             is_inverted = True
     if frame is None:
         raise BrokenImage("the JPEG does not state its size")
     bits, height, width, components = frame
-    header = Header("jpeg", height, width, 1 if components == 1 else 3, bits)
+    header = Header("jpeg", height, width, 1 if components == 1 else 3, bits, density)
     return header._replace(inks="inverted" if is_inverted else "cmyk") if components == 4 else header
 
 
@@ -104,13 +111,14 @@ def _png_header(file: memoryview) -> Header:
     if name != b"IHDR":
         raise BrokenImage("the PNG does not state its size")
     channels, has_palette = _PNG_CHANNELS[colour_type], colour_type == _PNG_PALETTE
-    position, gamma = len(_PNG_SIGNATURE), None
+    position, gamma, is_clear = len(_PNG_SIGNATURE), None, False
+    density = _MOST_PNG_BITS_A_BYTE / max(bits, 1)
     for _ in range(_MOST_SEGMENTS):
         length, name = struct.unpack_from(">I4s", file, position)
         if name == b"IDAT":
-            return Header("png", height, width, channels, bits, has_palette, gamma or 1.0)
-        if name == b"tRNS" and has_palette:
-            channels = 4
+            return Header("png", height, width, channels, bits, density, has_palette, is_clear, gamma or 1.0)
+        if name == b"tRNS":
+            channels, is_clear = 4 if has_palette else channels, True
         elif name == b"sRGB":
             gamma = _SRGB_GAMMA
         elif name == b"gAMA":

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,8 +24,11 @@ from streamrec.decode._image_headers import BrokenImage, Header, read_header
 MAX_BATCH_PIXEL_BYTES = 4 << 30
 """The pixels of one batch may take this much, or `memory_limit` if that is more."""
 
-Share = Callable[[Callable[[int], None], int], None]
-"""Calls a function for each number below a count, perhaps on several threads, and waits for all the calls."""
+Share = Callable[[Callable[[int], None], Sequence[int]], None]
+"""Calls a function for each position in a list, perhaps on several threads, and waits for all the calls.
+
+The list has the bytes that each call needs while it runs.
+"""
 
 
 class Origins(NamedTuple):
@@ -70,8 +73,8 @@ def with_origins(columns: Mapping[str, Column], origins: Origins) -> dict[str, C
     return marked
 
 
-def _one_by_one(function: Callable[[int], None], count: int) -> None:
-    for number in range(count):
+def _one_by_one(function: Callable[[int], None], scratch: Sequence[int]) -> None:
+    for number in range(len(scratch)):
         function(number)
 
 
@@ -103,7 +106,7 @@ def decode_images(
     for work in works:
         work.allocate()
     jobs = [(work, number) for work in works for number in work.headers]
-    share(lambda job: jobs[job][0].decode(jobs[job][1]), len(jobs))
+    share(lambda job: jobs[job][0].decode(jobs[job][1]), [work.scratch(number) for work, number in jobs])
     decoded = {**columns, **{work.name: _with_leaf(columns[work.name], work.pixels()) for work in works}}
     broken: dict[int, Broken] = {}
     for work in works:
@@ -158,6 +161,11 @@ class _Work:
                 shape, self._dtype, _kernel.allocate(math.prod(shape) * self._dtype.itemsize)
             )
 
+    def scratch(self, number: int) -> int:
+        """The bytes of an image before it is resized."""
+        is_resized = self._specs[number].resize is not None
+        return math.prod(self._stored_shape(number)) * self._dtype.itemsize if is_resized else 0
+
     def decode(self, number: int) -> None:
         file, header, spec = self._files[number], self.headers[number], self._specs[number]
         out, size = self._out[number], (header.height, header.width)
@@ -203,6 +211,8 @@ def _checked_header(file: memoryview, spec: Image) -> Header:
     if math.prod(size) > MAX_PIXELS:
         reason = f"an image of {size[0]} by {size[1]} is past the limit of {MAX_PIXELS} pixels"
         raise BrokenImage(reason, MAX_PIXELS)
+    if math.prod(size) > header.most_pixels_a_byte * len(file):
+        raise BrokenImage(f"{len(file)} bytes are too few for an image of {size[0]} by {size[1]}")
     if spec.shape[0] not in (None, size[0]) or spec.shape[1] not in (None, size[1]):
         raise BrokenImage(
             f"expected an image whose height and width are {spec.shape[:2]}, found {size};"

@@ -46,6 +46,7 @@ class Pace:
         self._first_guess = scheduler.result_limit // (options.workers if runs_user_code else 2)
         self._row_bytes: float | None = None
         self._growth = self._seconds_a_byte = 0.0
+        self.is_erratic = False  # Whether the size of one batch's result says little about the next.
 
     def expected_bytes(self, rows: int, nbytes: int) -> int:
         """What so many records, of so many bytes, will decode to."""
@@ -55,7 +56,7 @@ class Pace:
 
     def batches_a_task(self, batches: int, rows: int, nbytes: int) -> int:
         """How many of these batches, which have `rows` records of `nbytes` in all, to decode in one task."""
-        if self._row_bytes is None:
+        if self._row_bytes is None or self.is_erratic:
             return 1
         tasks = max(
             self.expected_bytes(rows, nbytes) / (self._most_bytes * 1.25 + 1),

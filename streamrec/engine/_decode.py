@@ -48,6 +48,7 @@ class Decoding:
         self, decoder: Decoder, options: Options, scheduler: Scheduler, *, keeps_images_encoded: bool = False
     ) -> None:
         self.decoder = decoder
+        self.has_made_pixels = False
         self._scheduler = scheduler
         self._keeps_images_encoded = keeps_images_encoded  # For stages, after which they are decoded.
         self._options = options
@@ -127,6 +128,7 @@ class Decoding:
         fitted = with_noted_images(fitted, bundle, self._options)
         if self._keeps_images_encoded:
             return fitted
+        self.has_made_pixels = True
         return with_pixels(fitted, bundle, self._options, self._scheduler)
 
     def _with_origins(

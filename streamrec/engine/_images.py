@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future
 from functools import partial
 
@@ -69,19 +69,22 @@ def _records_of_rows(fitted: Fitted, bundle: Bundle) -> NDArray[np.int64]:
     return np.delete(np.arange(len(bundle)), rows_of(fitted.misfits))[:rows]
 
 
-def share(scheduler: Scheduler, workers: int, function: Callable[[int], None], count: int) -> None:
-    """From inside a task, call `function` for each number below `count`. Workers that are free join in.
+def share(
+    scheduler: Scheduler, workers: int, function: Callable[[int], None], scratch: Sequence[int]
+) -> None:
+    """From inside a task, do what `Share` describes. Workers that are free join in.
 
     The caller takes numbers too, and waits only for calls that have begun. So it never waits for a worker.
     """
-    numbers = iter(range(count))
+    numbers = iter(range(len(scratch)))
     work = [function]  # Emptied at the end, so that offers that are still queued keep no pixels alive.
 
     def take_numbers() -> None:
         for number in numbers:
-            if scheduler.is_stopped:
-                raise CancelledError
-            work[0](number)
+            with scheduler.scratch(scratch[number]):
+                if scheduler.is_stopped:
+                    raise CancelledError
+                work[0](number)
 
     def join_in(helper: Future[None]) -> None:
         if helper.set_running_or_notify_cancel():
@@ -92,7 +95,7 @@ def share(scheduler: Scheduler, workers: int, function: Callable[[int], None], c
             else:
                 helper.set_result(None)
 
-    helpers: list[Future[None]] = [Future() for _ in range(min(count, workers) - 1)]
+    helpers: list[Future[None]] = [Future() for _ in range(min(len(scratch), workers) - 1)]
     for helper in helpers:
         scheduler.offer("decode", join_in, helper)
     try:

@@ -12,7 +12,8 @@ Three rules follow for code that runs under the scheduler:
 - When the stream stops they are dropped where they stand. What must be closed is listed in `open_files`.
 
 The scheduler also bounds memory. Results that are being made, or that wait for the consumer, may hold a
-quarter of `memory_limit`. A result that is larger than that passes alone.
+quarter of `memory_limit`. A result that is larger than that passes alone. What tasks need only while they
+run, such as an image before it is resized, may take half of `memory_limit`.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ import heapq
 import itertools
 import threading
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator, Iterator
 from time import perf_counter
 from typing import Any, Generic, TypeVar
 
@@ -114,6 +115,8 @@ class Scheduler:
         self._taken_at: float | None = None
         self._clock = perf_counter()  # Of the latest event that the stages' times account for.
         self._room = Condition(self)
+        self._scratch_limit, self._scratch = options.memory_limit // 2, 0
+        self._scratch_room = threading.Condition()
 
     # For the engine's coroutines.
 
@@ -195,6 +198,20 @@ class Scheduler:
             if not self._is_stopped:
                 self.run(stage, DECODING, function, *args)
                 self._add_worker()
+
+    @contextlib.contextmanager
+    def scratch(self, nbytes: int) -> Iterator[None]:
+        """Wait for room for memory that the block frees again. The block must not wait for other tasks."""
+        with self._scratch_room:
+            while nbytes and self._scratch and self._scratch + nbytes > self._scratch_limit:
+                self._scratch_room.wait()
+            self._scratch += nbytes
+        try:
+            yield
+        finally:
+            with self._scratch_room:
+                self._scratch -= nbytes
+                self._scratch_room.notify_all()
 
     # For the event loop.
 

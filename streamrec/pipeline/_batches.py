@@ -87,7 +87,7 @@ class BatchStream(SourceStream[Batch]):
             or self._decoder._runs_user_code
         ):
             return Batch({}, 0)
-        return Batch(Decoding(self._decoder, options).empty_columns(), 0)
+        return Batch(Decoding(self._decoder, options, self._scheduler).empty_columns(), 0)
 
     @property
     def _is_replayable(self) -> bool:

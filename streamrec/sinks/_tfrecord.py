@@ -8,6 +8,7 @@ from typing import IO, Any, Unpack, cast
 
 from streamrec.commit._destination import Spool
 from streamrec.decode._batch import Batch
+from streamrec.decode._columns import Column, Ragged
 from streamrec.decode._decoder import Payloads
 from streamrec.decode._encode import check_values, encode_examples
 from streamrec.ingestion._sink import BatchRefused
@@ -60,17 +61,32 @@ class TFRecord(PartSink):
                 )
             return
         try:
-            encode_examples({name: form.blank(1) for name, form in forms.items()})
+            encode_examples(_flat_lists({name: form.blank(1) for name, form in forms.items()}))
         except (TypeError, ValueError) as error:
             raise BatchRefused(f"a tf.Example cannot hold this: {error}", path=self.destination) from error
 
     def _join(self, batches: Sequence[Batch], forms: Mapping[str, Form]) -> list[Batch]:
         if self._copies and "payload" in forms:
             return list(batches)
-        return [Batch({"payload": encode_examples(batch)}, batch.num_rows) for batch in batches]
+        return [Batch({"payload": encode_examples(_flat_lists(batch))}, batch.num_rows) for batch in batches]
 
     def _encoder(self, spool: Spool) -> PartEncoder:
         return _Encoder(RecordWriter(cast("IO[bytes]", spool), self._compression))
+
+
+def _flat_lists(columns: Mapping[str, Column]) -> dict[str, Column]:
+    """Lists of lists become features that `Nested` reads, under the names that TensorFlow Datasets uses."""
+    flat: dict[str, Column] = {}
+    for name, column in columns.items():
+        parts: dict[str, Column] = {}
+        while isinstance(column, Ragged) and isinstance(lists := column.values, Ragged):
+            parts[f"{name}/ragged_row_lengths_{len(parts)}"] = Ragged(lists.row_lengths(), column.row_splits)
+            column = Ragged(lists.values, lists.row_splits[column.row_splits])
+        parts[f"{name}/ragged_flat_values" if parts else name] = column
+        if clash := parts.keys() & flat.keys():
+            raise ValueError(f"two columns would be stored as the feature {min(clash)!r}")
+        flat |= parts
+    return flat
 
 
 class _Encoder(PartEncoder):

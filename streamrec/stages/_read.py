@@ -132,5 +132,6 @@ async def decode(
 
     async for task in scheduler.in_order("decode", DECODING, calls()):
         results, rows, nbytes = await task
+        pace.is_erratic = decoding.has_made_pixels  # Files of one size may hold any number of pixels.
         pace.learn(rows, nbytes, sum([decoded.nbytes for decoded in results]), task.seconds)
         yield results, rows

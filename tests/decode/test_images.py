@@ -221,6 +221,7 @@ BROKEN = {
     "the PNG cannot be decoded: ": png(picture(0)).replace(b"IDATx", b"IDATy"),
     "has no pixels": claiming(0, 53),
     r"are \(37, 53\), found \(53, 37\)": jpeg(picture(0, 53, 37)),
+    "bytes are too few for an image of 11000 by 11000": claiming(11000, 11000),
     "60000 by 60000 is past the limit of 134217728 pixels": claiming(60000, 60000),
 }
 
@@ -314,8 +315,46 @@ def test_pixels_count_towards_the_memory_limit(tmp_path, monkeypatch):
     assert len(ahead) == 40 and max(ahead) * (3 << 20) <= 16 << 20
 
 
+def test_images_that_wait_to_be_resized_count_too(tmp_path, monkeypatch):
+    write_images(tmp_path / "a", [jpeg(np.zeros((1024, 1024, 3), np.uint8))] * 24)
+    running, counts = [], []
+
+    def decode_file(*arguments):
+        running.append(1)
+        counts.append(len(running))
+        _image_codecs.decode_file(*arguments)
+        running.pop()
+
+    monkeypatch.setattr(_pixels, "decode_file", decode_file)
+    read(tmp_path / "a", sr.Image(resize=(4, 4)), batch_size=8, workers=8, memory_limit=16 << 20)
+    assert len(counts) == 24 and max(counts) <= 2
+
+
+def test_few_batches_of_large_images_are_decoded_ahead_after_small_ones(tmp_path, monkeypatch):
+    small, large = jpeg(picture(0, 64, 64)), png(np.zeros((1000, 1000, 3), np.uint8))
+    write_images(tmp_path / "a", [small] * 100 + [large] * 60)
+    decoded = []
+    monkeypatch.setattr(_pixels, "decode_file", lambda *arguments: decoded.append(1))
+    with sr.read_batches(tmp_path / "a", {"image": sr.Image()}, batch_size=1, workers=2) as batches:
+        ahead = [len(decoded) - number for number, _ in enumerate(batches, 1)]
+    assert len(ahead) == 160 and max(ahead[100:]) <= 6
+
+
+def test_the_most_compact_files_are_not_taken_for_cut_ones(decode):
+    pillow = pytest.importorskip("PIL.Image", reason="needs pillow")
+    files = []
+    for mode, kind, options in (
+        ("L", "JPEG", {"optimize": True}),
+        ("L", "JPEG", {"progressive": True}),
+        ("1", "PNG", {"optimize": True}),
+    ):
+        pillow.new(mode, (4096, 4096)).save(file := io.BytesIO(), kind, **options)
+        files.append(file.getvalue())
+    assert not decode(files, sr.Image((None, None, 1), resize=(2, 2))).any()
+
+
 def test_a_batch_of_too_many_pixels_is_refused_before_it_is_decoded(tmp_path):
-    write_images(tmp_path / "a", [claiming(11000, 11000)] * 20)
+    write_images(tmp_path / "a", [claiming(11000, 11000) + bytes(1 << 17)] * 20)
     with pytest.raises(sr.LimitError, match="limit of 4294967296 bytes; lower batch_size") as caught:
         read(tmp_path / "a", sr.Image(), on_error="skip")
     assert caught.value.path == str(tmp_path / "a")

@@ -253,3 +253,22 @@ def test_arrow_and_the_sinks_keep_every_value(tmp_path):
     assert as_lists(sr.Batch(parquet.read_table(part))) == as_lists(batch)
     (part,) = (tmp_path / "s").glob("part-*")
     assert as_lists(sr.sinks.read_safetensors(part)) == as_lists(batch)
+
+
+def test_the_tfrecord_sink_stores_lists_of_lists_as_tensorflow_reads_them(tmp_path, tf):
+    specs = {name: SPECS[name] for name in ("words", "corners")}
+    asyncio.run(sr.ingest(frames(RECORDS), sr.sinks.TFRecord(tmp_path / "out"), specs, batch_size=7))
+    with sr.read_records(tmp_path / "out") as stream:
+        stored = [record.data for record in stream]
+    lengths = ["words/ragged_row_lengths_0", "words/ragged_row_lengths_1"]
+    again = {
+        "words": sr.Nested("bytes", "words/ragged_flat_values", lengths),
+        "corners": sr.Nested("int32", "corners/ragged_flat_values", "corners/ragged_row_lengths_0", (2,)),
+    }
+    assert as_lists(read(stored, again)) == (expected := as_lists(read(RECORDS, specs)))
+    partitions = list(map(tf.io.RaggedFeature.RowLengths, lengths))
+    words = {"words": tf.io.RaggedFeature(tf.string, "words/ragged_flat_values", partitions)}
+    assert tf.io.parse_example(stored, words)["words"].to_list() == expected["words"]
+    clashing = {**specs, "words/ragged_flat_values": sr.VarLen("int64")}
+    with pytest.raises(sr.SinkError, match="two columns would be stored as"):
+        asyncio.run(sr.ingest(frames(RECORDS), sr.sinks.TFRecord(tmp_path / "other"), clashing))
