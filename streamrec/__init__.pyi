@@ -4,6 +4,7 @@ from . import checkpoint as checkpoint
 from . import graph as graph
 from . import ops as ops
 from . import sinks as sinks
+from . import tfds as tfds
 from ._errors import CorruptError as CorruptError
 from ._errors import CursorError as CursorError
 from ._errors import DataLossError as DataLossError

@@ -27,7 +27,7 @@ LAYERS = [
     {"pipeline"},
     {"commit"},
     {"ingestion", "shards"},
-    {"sinks", "tables", "checkpoint", "graph", "ops", "_adapters"},
+    {"sinks", "tables", "tfds", "checkpoint", "graph", "ops", "_adapters"},
     {"cli", "daemon", "torch", "ray", "testing", "__main__", "__init__"},
 ]
 LAYER_OF = {name: level for level, names in enumerate(LAYERS) for name in names}
@@ -51,7 +51,7 @@ def test_imports_point_down_and_never_at_tensorflow():
         for name in imported_names(path):
             top, part, *_ = [*name.split("."), "__init__"]
             is_higher = top == "streamrec" and LAYER_OF.get(part, LAYER_OF["__init__"]) > own
-            if is_higher or top == "tensorflow":
+            if is_higher or top in ("tensorflow", "tensorflow_datasets"):
                 wrong.append(f"{path.relative_to(PACKAGE)} imports {name}")
     assert wrong == []
 
@@ -68,7 +68,7 @@ def test_storage_and_discovery_have_no_import_cycles():
     assert order.index("streamrec.storage._bucket") < order.index("streamrec.discovery._source")
 
 
-@pytest.mark.parametrize("name", ["", ".sinks", ".checkpoint", ".graph", ".ops", ".testing"])
+@pytest.mark.parametrize("name", ["", ".sinks", ".checkpoint", ".graph", ".ops", ".testing", ".tfds"])
 def test_every_public_name_is_there_and_documented(name):
     module = importlib.import_module("streamrec" + name)
     manual = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import dataclasses
 import enum
 import signal
@@ -32,6 +33,7 @@ from streamrec.cli._output import (
 )
 from streamrec.cli._progress import reading_progress
 from streamrec.cli._protobuf import FieldsFlag, MessageFlag, ProtoFlag, protobuf_from
+from streamrec.cli._tfds import SplitFlag, for_dataset, tfds_source
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -56,6 +58,16 @@ def run_job(*arguments: Any, **options: Any) -> bool:
     return asyncio.run(run())
 
 
+def _continues_files(*destinations: str) -> bool:
+    """Whether a job that read plain files has committed there. It goes on with its own columns and cursor."""
+    for destination in destinations:
+        # The job itself reports a log that cannot be read, and finds its own among those of a shared table.
+        with contextlib.suppress(streamrec.SinkError):
+            if cursor := streamrec.sinks.stored_cursor(destination):
+                return bool(cursor.files)
+    return False
+
+
 class Format(enum.StrEnum):
     safetensors = "safetensors"
     parquet = "parquet"
@@ -71,6 +83,7 @@ def ingest(
     options: dict[str, Any],
     to: Annotated[str, typer.Option(metavar="DEST", help="The folder or bucket URL that gets the parts.")],
     part_format: Annotated[Format, typer.Option("--format", help="The parts' format.")] = Format.safetensors,
+    split: SplitFlag = None,
     schema: SchemaFlag = None,
     proto: ProtoFlag = None,
     message: MessageFlag = None,
@@ -141,11 +154,16 @@ def ingest(
     warn_if_misnamed(to, part_format, "it is a folder of parts, and --format chooses theirs")
     stats = options["stats"]
     decoder = decoder_from(schema, max_tensor_size, protobuf_from(proto, message, fields))
+    source: list[str] | streamrec.Dataset = sources
+    tfds = tfds_source(sources, split, options, proto)
+    if tfds and (split is not None or not _continues_files(to, *start_from or ())):
+        source = tfds.with_one_split().dataset(decoder or sink._default_decoder())
+        decoder, options = None, for_dataset(options)
     if options.get("on_error") == "dead_letter":
         del options["on_skip"]  # Each commit logs its letters in one line.
     with reading_progress("Ingesting", stats):
         try:
-            stopped = run_job(sources, sink, decoder, start_from=start_from or None, **options)
+            stopped = run_job(source, sink, decoder, start_from=start_from or None, **options)
         except streamrec.DecodeError as error:
             if schema or proto or error.feature is not None:
                 raise

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -13,6 +14,7 @@ from streamrec.cli._options import FOLLOWING, Sources, reader_flags
 from streamrec.cli._output import counted, emit, emit_json, emit_table, note
 from streamrec.cli._progress import reading_progress
 from streamrec.cli._protobuf import FieldsFlag, MessageFlag, ProtoFlag, protobuf_from, report_columns
+from streamrec.cli._tfds import SplitFlag, TfdsSource, emit_info, tfds_source
 
 if TYPE_CHECKING:
     from streamrec.decode._infer import FeatureSurvey, Origin, Survey
@@ -26,6 +28,7 @@ def schema(
         int | None,
         typer.Option("--sample", "--limit", min=1, metavar="N", help="Look at only the first N records."),
     ] = None,
+    split: SplitFlag = None,
     proto: ProtoFlag = None,
     message: MessageFlag = None,
     fields: FieldsFlag = None,
@@ -40,6 +43,9 @@ def schema(
     from streamrec.tables._read import survey_records
 
     protobuf = protobuf_from(proto, message, fields)
+    if tfds := tfds_source(sources, split, options, proto):
+        _report_tfds(tfds, as_json)
+        return
     if proto is not None:
         report_columns(sources, {**options, "limit": sample}, protobuf, proto, as_json)
         return
@@ -63,6 +69,23 @@ def schema(
     for name, seen in (*survey.features().items(), *survey.sequences().items()):
         if len(seen.dtypes) > 1:
             note(f"warning: feature {name!r} differs in kind, so no spec fits: {_origins(seen.dtypes)}")
+
+
+def _report_tfds(tfds: TfdsSource, as_json: bool) -> None:
+    from streamrec.decode._choose import make_decoder
+    from streamrec.decode._schema import schema_document
+
+    info = tfds.info()
+    records = sum(info.splits.values()) if tfds.split is None else tfds.dataset().count()
+    if as_json:
+        observed = {"records": records, "sampled": False, "splits": info.splits, "labels": info.labels}
+        emit_json({**schema_document(make_decoder(info.features)._describe()), "observed": observed})
+        return
+    emit_info(info)
+    if tfds.split is not None:
+        emit(f"{tfds.split} has {counted(records, 'record')}")
+        emit()
+    _emit_specs("features", info.features, info.features)
 
 
 def _origins(found: dict[str, Origin]) -> str:
@@ -128,4 +151,6 @@ def _emit_specs(variable: str, specs: dict[str, Any], decoding: dict[str, Any]) 
 
 
 def _code(spec: Any) -> str:
-    return f"sr.{spec!r}" if spec.item is None else f"sr.{spec!r}".replace("(", "(sr.", 1)
+    """A spec that holds another has it as its first argument."""
+    text = re.sub(r"(?<=default=)-?inf\b", r'float("\g<0>")', repr(spec))
+    return re.sub(r"^(?:[A-Z]\w+\()+", lambda start: re.sub(r"\w+", r"sr.\g<0>", start[0]), text)

@@ -23,6 +23,7 @@ from streamrec.cli._output import WRONG_CALL, emit, emit_json, emit_table, fail,
 from streamrec.cli._progress import reading_progress
 from streamrec.cli._protobuf import FieldsFlag, MessageFlag, ProtoFlag, protobuf_from
 from streamrec.cli._resume import Bookmark
+from streamrec.cli._tfds import SplitFlag, TfdsSource, for_dataset, tfds_source, with_label_names
 
 _SMALL_TENSOR = 1024
 _TYPE_NAMES = {
@@ -46,6 +47,7 @@ def head(
     records: Annotated[
         int, typer.Option("-n", "--limit", min=0, metavar="N", help="How many records to show.")
     ] = 10,
+    split: SplitFlag = None,
     schema: SchemaFlag = None,
     proto: ProtoFlag = None,
     message: MessageFlag = None,
@@ -60,13 +62,17 @@ def head(
 ) -> None:
     """Show the first records, whatever they hold."""
     decoder = decoder_from(schema, max_tensor_size, protobuf_from(proto, message, fields))
-    _show(sources, {**options, "limit": records}, decoder, bool(schema or proto), raw, as_json, resume, html)
+    # A saved position stays valid only if the folder is read in the same way, so there the flag decides.
+    tfds = None if resume and split is None else tfds_source(sources, split, options, proto)
+    options = {**options, "limit": records}
+    _show(tfds or sources, options, decoder, bool(schema or proto), raw, as_json, resume, html)
 
 
 @reader_flags(without=())
 def cat(
     sources: Sources,
     options: dict[str, Any],
+    split: SplitFlag = None,
     schema: SchemaFlag = None,
     proto: ProtoFlag = None,
     message: MessageFlag = None,
@@ -80,13 +86,14 @@ def cat(
 ) -> None:
     """Print every record, as JSON lines."""
     decoder = decoder_from(schema, max_tensor_size, protobuf_from(proto, message, fields))
+    tfds = None if split is None else tfds_source(sources, split, options, proto)
     bar = contextlib.nullcontext() if sys.stdout.isatty() else reading_progress("Reading", options["stats"])
     with bar:
-        _show(sources, options, decoder, bool(schema or proto), raw, as_json, resume)
+        _show(tfds or sources, options, decoder, bool(schema or proto), raw, as_json, resume)
 
 
 def _show(
-    sources: list[str],
+    sources: list[str] | TfdsSource,
     options: dict[str, Any],
     decoder: Any,
     as_columns: bool,
@@ -103,15 +110,19 @@ def _show(
     if bookmark:
         options |= bookmark.options(options.get("limit"))
     stream: streamrec.RecordStream | streamrec.BatchStream
+    source: object = sources
+    labels, batch_size = {}, _batch_size(decoder)
+    if isinstance(sources, TfdsSource):
+        info = sources.info()
+        labels, batch_size = info.labels, _batch_size(decoder or info.features)
+        source, decoder, options, as_columns = sources.dataset(decoder), None, for_dataset(options), not raw
     if not as_columns:
-        stream = streamrec.read_records(sources, **options)
+        stream = streamrec.read_records(source, **options)
     else:
-        stream = streamrec.read_batches(
-            sources, decoder, batch_size=_batch_size(decoder), provenance=True, **options
-        )
+        stream = streamrec.read_batches(source, decoder, batch_size=batch_size, provenance=True, **options)
     with stream, bookmark.kept(stream) if bookmark else contextlib.nullcontext(stream) as read:
         items: Iterator[Any] = _flushing(read) if options.get("follow") else read
-        shown = _decoded_rows(items, page is not None) if as_columns else _payloads(items, raw)
+        shown = _decoded_rows(items, labels, page is not None) if as_columns else _payloads(items, raw)
         if page is not None:
             from streamrec.cli._html import write_page
 
@@ -172,7 +183,9 @@ def _payloads(records: Iterator[streamrec.Record], raw: bool) -> Iterator[_Shown
     return map(shown, records)
 
 
-def _decoded_rows(batches: Iterator[streamrec.Batch], for_page: bool) -> Iterator[_Shown]:
+def _decoded_rows(
+    batches: Iterator[streamrec.Batch], labels: dict[str, list[str]], for_page: bool
+) -> Iterator[_Shown]:
     from streamrec.cli._render import brief
     from streamrec.decode._columns import describe_column
 
@@ -180,7 +193,10 @@ def _decoded_rows(batches: Iterator[streamrec.Batch], for_page: bool) -> Iterato
         path, offset = values.pop("_path"), values.pop("_offset")
         return _Shown(
             f"{path}, offset {offset}",
-            lambda: [(name, describe_column(batch[name]), brief(value)) for name, value in values.items()],
+            lambda: [
+                (name, describe_column(batch[name]), brief(with_label_names(value, labels.get(name))))
+                for name, value in values.items()
+            ],
             lambda: values,
             lambda: {"path": path, "offset": offset, "features": values},
         )

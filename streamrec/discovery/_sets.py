@@ -84,4 +84,5 @@ def refuse_several_splits(entries: Sequence[Entry]) -> None:
     for folder, globs in splits.items():
         if len(globs) > 1 and exists(join(parent(shard_in[folder]), "dataset_info.json")):
             choices = ", ".join(f"{split} is '{pattern}'" for split, pattern in globs.items())
-            raise SeveralSplitsError(f"this TFDS folder has several splits; read one: {choices}", path=folder)
+            reason = f"this TFDS folder has several splits; use sr.tfds.load, or read one: {choices}"
+            raise SeveralSplitsError(reason, path=folder)

@@ -325,7 +325,11 @@ class SplitReader:
                 return Signal.REACHED
             if item is Signal.INPUT:
                 self._reader.is_slow = True
-                await scheduler.on_loop(source.fill)
+                try:
+                    await scheduler.on_loop(source.fill)
+                except DataLossError as error:  # An input that unpacks a container cannot go on.
+                    error.offset = frames.position.offset
+                    return Skip(split.entry.path, error.offset, None, error.reason, error)
 
     def _check_max_bytes(self, frames: FrameReader) -> None:
         """Refuse what would pass `max_bytes` without ever becoming a record: a huge one, or endless junk."""
