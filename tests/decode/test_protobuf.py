@@ -380,6 +380,26 @@ def test_a_sink_stores_every_column(kind, write, read, tmp_path):
     assert stored == expected
 
 
+def test_a_table_has_every_column(write, read):
+    pytest.importorskip("pyarrow")
+    expected = lists(read(sr.Protobuf(Scene), SCENES))
+    assert sr.read_table(write(SCENES), sr.Protobuf(Scene), batch_size=1).to_pydict() == expected
+
+
+def test_pytorch_takes_every_column(write, read):
+    pytest.importorskip("torch")
+    from streamrec.torch import Dataset
+
+    expected = read(sr.Protobuf(Scene), SCENES)
+    (batch,) = Dataset(write(SCENES), sr.Protobuf(Scene), batch_size=len(SCENES))
+    assert list(batch) == list(expected)
+    for name in "tracks/kind", "tracks/states/x", "tracks/states/tags":
+        assert batch[name].to_padded().tolist() == expected[name].to_padded().tolist()
+    assert batch["stamp"].values[0].item() == 2**64 - 1
+    assert batch["stamp"].valid.tolist() == [True, False]
+    assert batch["marks/key"] == [["stop"], []]
+
+
 def test_a_destination_takes_a_message_that_gained_a_field_but_not_one_that_changed(write, tmp_path):
     def ingest(*lines):
         decoder = sr.Protobuf(message_class({"Row": lines}))
