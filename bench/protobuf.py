@@ -21,6 +21,8 @@ from bench._report import Report, at_least, parse_arguments
 from tests.support.messages import message_class
 
 SCENARIOS = 96
+REPEATS = 5  # The long file has the scenarios this often. The short one shows what starting a read costs.
+LOOP_SHARE = 15  # The loop gets this part of the long file, and its rate does not depend on that.
 TRACKS, STATES, POLYLINES = 80, 90, 150
 BATCH_SIZE = 4
 TARGETS = {"Python loop": 15, "ptars": 3}
@@ -94,8 +96,8 @@ def _ptars_batch(start):
     return _handler.list_to_record_batch(_payloads[start : start + BATCH_SIZE]).num_rows
 
 
-def _peer(mapper, batch):
-    return sum(mapper(batch, range(0, len(_payloads), BATCH_SIZE)))
+def _peer(mapper, batch, count):
+    return sum(mapper(batch, range(0, count, BATCH_SIZE)))
 
 
 def _ours(path, **options):
@@ -119,26 +121,32 @@ def main():
     arguments = parse_arguments(__doc__, ["scenarios"])
     report = Report("protobuf", arguments.scale)
     rng = np.random.default_rng(0)
-    _payloads.extend(_scenario(rng) for _ in range(max(round(SCENARIOS * arguments.scale), 1)))
+    few = BATCH_SIZE * max(round(SCENARIOS * arguments.scale / BATCH_SIZE), 1)
+    _payloads.extend([_scenario(rng) for _ in range(few)] * REPEATS)
+    many = len(_payloads)
+    looped = min(BATCH_SIZE * CORES * max(many // LOOP_SHARE // BATCH_SIZE // CORES, 1), many)
     with (
         ProcessPoolExecutor(CORES, multiprocessing.get_context("fork")) as processes,
         ThreadPoolExecutor(CORES) as threads,
         tempfile.TemporaryDirectory(dir=CACHE) as folder,
     ):
         processes.submit(int).result()  # The fork comes before there are any threads.
-        with sr.RecordWriter(path := Path(folder, "scenarios.tfrecord")) as writer:
-            writer.write_many(_payloads)
+        path, short = Path(folder, "long.tfrecord"), Path(folder, "short.tfrecord")
+        for file, count in (path, many), (short, few):
+            with sr.RecordWriter(file) as writer:
+                writer.write_many(_payloads[:count])
         _check(path)
         contenders = {
-            "streamrec": partial(_ours, path),
-            "streamrec, one worker": partial(_ours, path, workers=1),
-            "Python loop": partial(_peer, map, _loop_batch),
-            "Python loop, processes": partial(_peer, processes.map, _loop_batch),
-            "ptars, one thread": partial(_peer, map, _ptars_batch),
-            "ptars, threads": partial(_peer, threads.map, _ptars_batch),
-            "ptars, processes": partial(_peer, processes.map, _ptars_batch),
+            "streamrec": (partial(_ours, path), many),
+            "streamrec, one worker": (partial(_ours, path, workers=1), many),
+            "streamrec, short file": (partial(_ours, short), few),
+            "Python loop": (partial(_peer, map, _loop_batch, looped), looped),
+            "Python loop, processes": (partial(_peer, processes.map, _loop_batch, looped), looped),
+            "ptars, one thread": (partial(_peer, map, _ptars_batch, few), few),
+            "ptars, threads": (partial(_peer, threads.map, _ptars_batch, few), few),
+            "ptars, processes": (partial(_peer, processes.map, _ptars_batch, many), many),
         }
-        results = in_turns([(one_pass, len(_payloads)) for one_pass in contenders.values()])
+        results = in_turns(list(contenders.values()))
     rates = {name: result["rate"] for name, result in zip(contenders, results, strict=True)}
     report.save("scenarios", rates)
     megabytes = sum(map(len, _payloads)) / len(_payloads) / 1e6
