@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING
 from streamrec.commit._destination import CHUNK_SIZE, Destination, Spool
 from streamrec.commit._mount_memory import check_mounted, remember_mount
 from streamrec.storage._files import file_system_type
-from streamrec.storage._replace import start_sync
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
@@ -111,8 +110,10 @@ class _FileSpool(Spool):
 
     def write(self, data: ReadableBuffer) -> int:
         size = super().write(data)
-        if self.tell() - self._sent >= CHUNK_SIZE:
-            start_sync(self._file.fileno(), self._sent)
+        if self.tell() - self._sent >= CHUNK_SIZE and hasattr(os, "posix_fadvise"):
+            # Linux starts to write these pages out, which leaves little for the final fsync to wait for.
+            with contextlib.suppress(OSError):
+                os.posix_fadvise(self._file.fileno(), self._sent, 0, os.POSIX_FADV_DONTNEED)
             self._sent = self.tell()
         return size
 

@@ -29,20 +29,12 @@ from streamrec.records import _index
 from streamrec.records._codecs import normalize_compression
 from streamrec.records._output import LEVELS, MEMBER_SIZE, FrameOutput
 from streamrec.storage import _blocking
-from streamrec.storage._replace import (
-    Draft,
-    ObjectDraft,
-    check_object_url,
-    is_stream,
-    replace_file,
-    start_sync,
-)
+from streamrec.storage._replace import Draft, ObjectDraft, check_object_url, is_stream, replace_file
 from streamrec.storage._urls import checked_location
 
 Payload = bytes | bytearray | memoryview
 
 _COST_OF_A_RECORD = 64
-_SYNC_STEP = 4 << 20
 
 
 class RecordWriter:
@@ -60,7 +52,6 @@ class RecordWriter:
 
     _closed = True  # Until `__init__` has accepted its arguments.
     _workers = 1  # More are only for a writer that is itself on no worker thread, since it waits for them.
-    _unsynced_from: int | None = None  # Set to 0 for a file that will be synced, so that this starts early.
 
     def __init__(
         self,
@@ -261,10 +252,8 @@ class RecordWriter:
         return True
 
     def _drain(self) -> None:
-        with self._writing() as output:
-            if self._unsynced_from is not None and output.file.tell() - self._unsynced_from >= _SYNC_STEP:
-                start_sync(output.file.fileno(), self._unsynced_from)
-                self._unsynced_from = output.file.tell()
+        with self._writing():
+            pass
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[FrameOutput]:

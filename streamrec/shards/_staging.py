@@ -111,9 +111,7 @@ class _InFolder(Staging):
             raise OSError(error.errno, error.strerror, self._folder) from None
 
     def writer(self, draft: str, workers: int = 1) -> RecordWriter:
-        writer = self._writer_at(os.path.join(self._hidden, draft), workers)
-        writer._unsynced_from = 0
-        return writer
+        return self._writer_at(os.path.join(self._hidden, draft), workers)
 
     def publish(self, drafts: Sequence[str]) -> None:
         pairs = [

@@ -169,13 +169,6 @@ def sync(descriptor: int) -> None:
             raise
 
 
-def start_sync(descriptor: int, offset: int) -> None:
-    """Have Linux start to store the bytes from `offset` on, which leaves little for a sync to wait for."""
-    if hasattr(os, "posix_fadvise"):
-        with contextlib.suppress(OSError):
-            os.posix_fadvise(descriptor, offset, 0, os.POSIX_FADV_DONTNEED)
-
-
 def _move(draft: str, target: str) -> None:
     if is_url(target):
         from streamrec.storage._upload import upload
