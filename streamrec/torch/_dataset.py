@@ -207,7 +207,10 @@ class Dataset(IterableDataset[dict[str, Any]]):
         starts = self._starts(workers)
         if self._selected != EVERYTHING and not self._reading.selection and starts[0].shard[1] > 1:
             raise ValueError("with follow= or offset=, skip= and limit= need a single reader")
-        self._position = position = self._resumed(starts, number)
+        try:
+            self._position = position = self._resumed(starts, number)
+        except CursorError as error:  # Raised here, it would end a persistent worker without its message.
+            return _raising(error)
         self._shared.publish(number, position.counts)
         division = self._division()
         self._is_prepared = division is not None
@@ -316,6 +319,11 @@ class Dataset(IterableDataset[dict[str, Any]]):
         if self._agreement:
             self._agreement.compare()
         return {**vars(self), "_parents_rank": self._rank(), "_parents_division": self._division()}
+
+
+def _raising(error: Exception) -> Iterator[Any]:
+    yield from ()
+    raise error
 
 
 def _worker() -> tuple[int, int]:

@@ -9,6 +9,7 @@ import pytest
 
 import streamrec as sr
 from tests.support.commands import run
+from tests.support.corpora import LAYOUTS, SPECS, write_corpus
 from tests.support.datasets import example, numbered, write_numbered
 from tests.support.frames import flip, frame, frames
 from tests.support.ray_cluster import local_cluster
@@ -85,6 +86,32 @@ def test_skip_file_leaves_out_the_same_records_with_any_number_of_tasks(tmp_path
     assert [number for task in source.get_read_tasks(tasks) for number in ids(task)] == list(range(5))
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("tasks", [1, 3, 7])
+def test_the_tasks_of_a_slice_have_its_records_once(tmp_path, layout, tasks):
+    write_corpus(tmp_path, [200, 0, 30, 100], layout=layout)
+    data = sr.dataset(tmp_path, SPECS)
+    for bounds in (None, "10%"), (150, 310), (-5, None), (9, 9):
+        found = TFRecordDatasource(data.slice(*bounds), split_bytes=1).get_read_tasks(tasks)
+        expected = range(33) if "10%" in bounds else range(330)[slice(*bounds)]
+        assert [number for task in found for number in ids(task)] == list(expected)
+
+
+def test_tasks_draw_other_numbers_than_each_other_and_the_same_when_retried(tmp_path):
+    write_numbered(tmp_path, 10, 10, 10)
+    data = sr.dataset(tmp_path, FEATURES).map(lambda batch: {"id": [batch.seed] * batch.num_rows})
+    tasks = TFRecordDatasource(data).get_read_tasks(3)
+    assert len({ids(task)[0] for task in tasks + tasks}) == 3
+
+
+def test_mixed_and_packed_datasets_are_refused(tmp_path):
+    write_numbered(tmp_path, 1)
+    data = sr.dataset(tmp_path, FEATURES)
+    for refused in sr.mix([data, data]), data.pack("tokens", 4):
+        with pytest.raises(TypeError, match=r"union\(\)"):
+            TFRecordDatasource(refused)
+
+
 def test_options_that_would_apply_to_each_task_are_refused(tmp_path):
     with pytest.raises(TypeError, match=r"limit\(\)"):
         read_tfrecords(tmp_path, limit=3)
@@ -96,6 +123,15 @@ def test_rows_over_two_nodes(cluster, tmp_path, monkeypatch):
     assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"] * 2
     rows = sorted(read_tfrecords("in", FEATURES, override_num_blocks=4).take_all(), key=lambda row: row["id"])
     assert rows == [{"id": n, "tokens": [n] * (n % 3), "name": b"n%d\0" % n} for n in range(520)]
+
+
+def test_a_sliced_mapped_and_flattened_dataset(cluster, tmp_path):
+    documents = write_corpus(tmp_path, [300, 100])
+    data = sr.dataset(tmp_path, SPECS).slice(50, "90%").map(lambda batch: batch.take(batch["id"] % 2 == 0))
+    rows = read_tfrecords(data.flatten("tokens"), override_num_blocks=4).take_all()
+    expected = [(n, token) for n in range(50, 360, 2) for token in documents[n]]
+    assert sorted((row["id"], row["tokens"]) for row in rows) == expected
+    assert read_tfrecords(data.slice(0, 0)).count() == 0
 
 
 def test_without_specs_no_feature_is_lost_between_blocks(cluster, tmp_path):
