@@ -28,7 +28,7 @@ LAYERS = [
     {"commit"},
     {"ingestion", "shards"},
     {"sinks", "tables", "tfds", "checkpoint", "graph", "ops", "_adapters"},
-    {"cli", "daemon", "torch", "ray", "testing", "__main__", "__init__"},
+    {"cli", "daemon", "torch", "grain", "ray", "testing", "__main__", "__init__"},
 ]
 LAYER_OF = {name: level for level, names in enumerate(LAYERS) for name in names}
 
