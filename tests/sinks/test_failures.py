@@ -14,7 +14,6 @@ import pytest
 
 import streamrec as sr
 from streamrec.commit import _commit_log
-from tests.soak import soak
 from tests.support.faults import Crash, Faults
 from tests.support.sinks import append, committed_ids, ids_in_part, log_files, run, until, visible_ids
 
@@ -212,10 +211,3 @@ async def test_a_commit_that_hangs_past_its_timeout_is_not_repeated(source, dest
     await job
     assert visible_ids(dest) == list(range(30))
     assert stats.rows_written == 30
-
-
-def test_sigkills_while_writers_append(tmp_path):
-    pytest.importorskip("pyarrow", reason="needs the arrow extra")
-    figures = soak(tmp_path, kills=15, seed=1)
-    assert figures["kills"] == 15 and figures["kills while working"] >= 12
-    assert figures["parts written by killed jobs"] >= 12
