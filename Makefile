@@ -55,6 +55,7 @@ bench-all: bench $(EVERYTHING) ## Every benchmark but the other peers
 	$(BIN)/python -m bench.checkpoint
 	$(BIN)/python -m bench.training
 	$(BIN)/python -m bench.following
+	$(BIN)/python -m bench.dead_letters
 	$(BIN)/python -m bench.delta
 	$(BIN)/python -m bench.tables
 	$(BIN)/python -m bench.protobuf
@@ -63,7 +64,7 @@ bench-peers: $(BENCHING) ## DALI, tfx-bsl and tfrecord, each in an environment o
 	$(BIN)/python -m bench.peers
 	$(BIN)/python -m bench.chart
 
-soak: $(TESTING) ## Kill a running ingest hundreds of times, and check its output
+soak: $(TESTING) ## Kill running ingests 1,000 times, and account for every record
 	$(BIN)/python -m tests.soak
 
 fuzz: $(TESTING) $(VENV)/.group-build $(VENV)/.group-fuzz ## Fuzz each parser for FUZZ_SECONDS
