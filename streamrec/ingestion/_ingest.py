@@ -178,6 +178,8 @@ async def ingest(
         if isinstance(sink, LoggedSink):
             schema = source._describe() if isinstance(source, RecordSource) else None
             job.options = sink._begin_job(options, schema, has_origin=bool(old or options.resume))
+            if is_replay:
+                sink._begin_replay()
         await job.run()
     return job.stats
 

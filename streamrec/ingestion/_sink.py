@@ -112,6 +112,9 @@ class LoggedSink(Sink):
         """
         return options
 
+    def _begin_replay(self) -> None:
+        """Learn, after `_begin_job`, that the job reads none of its source."""
+
     def _default_decoder(self) -> Any:
         """The decoder to use when the job names none."""
         return None

@@ -58,14 +58,17 @@ class Delta(ParquetParts):
         self._name = writer
         self._compacts = compact
         self._shard: tuple[int, int] | None = None
-        self._has_origin = False
+        self._has_origin = self._is_replay = False
         self._take_writer()
 
     def _begin_job(self, options: Options, schema: Mapping[str, Any] | None, *, has_origin: bool) -> Options:
         self._shard = options.shard if options.shard and options.shard[1] > 1 else None
-        self._has_origin = has_origin
+        self._has_origin, self._is_replay = has_origin, False
         self._take_writer()
         return super()._begin_job(options, schema, has_origin=has_origin)
+
+    def _begin_replay(self) -> None:
+        self._is_replay = True
 
     def _take_writer(self) -> None:
         shard = "{}-of-{}".format(*self._shard) if self._shard else None
@@ -83,7 +86,7 @@ class Delta(ParquetParts):
                 others |= {writer: state} if state.entries else {}
         count, advice = _job_of(self._writer)[1], "start_from set to the logs of the old shards"
         replaced = {number for state in others.values() for number in state.layout.get("replaces", ())}
-        if count in replaced:
+        if count in replaced and not self._is_replay:
             reason = f"its {count} shards were replaced. To go back, give a new writer name and {advice}"
             raise SinkError(reason, path=self.destination)
         if log.state.entries:

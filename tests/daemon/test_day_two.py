@@ -15,7 +15,7 @@ from streamrec.daemon._pipeline import Pipeline
 from tests.support.commands import run, run_process
 from tests.support.daemon import served
 from tests.support.frames import frames
-from tests.support.sinks import append, committed_ids, example, until
+from tests.support.sinks import append, committed_ids, delta_rows, example, until
 
 USER_CODE = """
 def picky(batch):
@@ -98,6 +98,45 @@ def test_dead_letters_from_the_first_sign_to_their_replay(config, tmp_path):
         daemon.until_metric("a", "rows_committed_total", 1)
         daemon.stop()
     assert ids(tmp_path, "a") == list(range(201)) and len(sr.sinks.dead_letters(dest)) == 1
+
+
+def test_a_table_is_resharded_by_reloads_and_the_old_shards_still_replay(config, tmp_path):
+    pytest.importorskip("deltalake", reason="needs the delta extra")
+
+    def shards(count, more):
+        table = f'format = "delta"\nafter_commit = "delete"\nfiles = "immutable"\nsettle = 0\n{more}'
+        return "".join(
+            pipeline(f"s{index}-{count}", f"shard = [{index}, {count}]\n{table}").replace(
+                f"out/s{index}-{count}", "table"
+            )
+            for index in range(count)
+        )
+
+    def arrive(numbers):
+        for number in numbers:
+            append(tmp_path / "upload", [number]).rename(tmp_path / f"in/{number}")
+
+    def is_cleaned_up():
+        return not any((tmp_path / "in").iterdir())
+
+    (tmp_path / "in").mkdir()
+    arrive(range(10))
+    with served(config, PATIENT + shards(1, 'transform = "day_two_code:picky"')) as daemon:
+        daemon.until_metric("s0-1", "files_cleaned_total", 10)
+        arrive(range(10, 20))
+        daemon.reload(PATIENT + shards(1, "paused = true") + shards(2, 'start_from = ["table"]'))
+        arrive(range(20, 30))
+        daemon.until(is_cleaned_up)
+        logs = [f"table/_streamrec/writer-{index}-of-2" for index in range(2)]
+        daemon.until(lambda: daemon.get("/readyz")[0] == 200)
+        assert run_process("replay", config, "s0-1").stdout == b"1 row stored, 0 rejected\n"
+        daemon.reload(PATIENT + shards(3, f"start_from = {logs}"))
+        arrive(range(30, 40))
+        daemon.until(is_cleaned_up)
+        daemon.stop()
+    assert [row["id"] for row in delta_rows(tmp_path / "table")] == list(range(40))
+    assert " error " not in daemon.log
+    assert "writer-2-of-3" in run("status", tmp_path / "table").stderr
 
 
 @pytest.mark.parametrize(
