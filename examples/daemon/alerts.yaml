@@ -30,7 +30,7 @@ groups:
         for: 10m
         labels: {severity: page}
         annotations:
-          summary: "{{ $labels.pipeline }} cannot read its source or write its destination."
+          summary: "{{ $labels.pipeline }} cannot read or clean up its source, or write its destination."
       - alert: StreamrecStalled
         expr: time() - streamrec_last_poll_timestamp_seconds > 300
         for: 5m
@@ -54,6 +54,21 @@ groups:
         labels: {severity: ticket}
         annotations:
           summary: "A file of {{ $labels.pipeline }} ends inside a record. Its writer may have died."
+      - alert: StreamrecFileLost
+        expr: increase(streamrec_files_lost_total[1h]) > 0
+        labels: {severity: page}
+        annotations:
+          summary: "A file of {{ $labels.pipeline }} was removed before all of it was read. The log names it."
+      - alert: StreamrecImmutableFileChanged
+        expr: increase(streamrec_files_changed_total[1h]) > 0
+        labels: {severity: ticket}
+        annotations:
+          summary: "A file of {{ $labels.pipeline }} changed after it was read, and its new content is not read."
+      - alert: StreamrecFileCopied
+        expr: increase(streamrec_file_events_total{event="copy"}[1h]) > 0
+        labels: {severity: ticket}
+        annotations:
+          summary: "{{ $labels.pipeline }} read a copy of a file that it had read, so it has those records twice."
       - alert: StreamrecRejecting
         expr: increase(streamrec_skips_total[1h]) > 0
         labels: {severity: ticket}

@@ -2,88 +2,82 @@
 
 from __future__ import annotations
 
-import re
+import dataclasses
 from collections import Counter
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 import streamrec
-from streamrec.cli._options import reaches_urls
-from streamrec.cli._output import JsonFlag, counted, emit, emit_json, emit_table, fail
+from streamrec.cli._options import reaches_urls, storage_flag, storage_options_of
+from streamrec.cli._output import JsonFlag, counted, emit, emit_json, emit_table, fail, note
+from streamrec.sinks import FileStatus, Status
 
-_COLUMNS = ("file", "state", "records", "offset", "size")
 _REASONS_SHOWN = 10
-_MOST_REASONS = 1000
-_DETAIL = re.compile(r"\b[0-9]+\b")
+_SourceOptionsFlag = storage_flag("--source-storage-option", "the job's source")
 
 
 @reaches_urls("dest")
 def status(
     dest: Annotated[str, typer.Argument(metavar="DEST", help="A destination, or a sink's state folder.")],
     pending: Annotated[bool, typer.Option("--pending", help="Leave out the files that are done.")] = False,
+    check_source: Annotated[
+        bool, typer.Option(help="List the job's source, to show what has come since the last commit.")
+    ] = True,
+    source_options: _SourceOptionsFlag = None,  # type: ignore[valid-type]
     as_json: JsonFlag = False,
 ) -> None:
-    """Show each file's progress as of the last commit, and the dead letters. Safe while a job runs."""
-    from streamrec.commit._destination import LOG_FOLDER
-    from streamrec.storage._blocking import display, exists, join
-    from streamrec.storage._urls import checked_location
-
-    cursor = streamrec.sinks.stored_cursor(dest)
-    if cursor is None and not exists(join(checked_location(dest), LOG_FOLDER)):
-        fail(f"{display(dest)}: no job has written here: it has no {LOG_FOLDER} folder")
-    files = sorted(cursor.files.items()) if cursor else []
-    states = Counter(line.state for _, line in files)
-    records = cursor.records if cursor else 0
-    parts = len(streamrec.sinks.committed_parts(dest))
-    rows = [
-        (name, line.state, line.records, line.offset, line.size)
-        for name, line in files
-        if not (pending and line.state == "done")
-    ]
-    reasons = _reasons(dest)
-    letters = sum(reason["count"] for reason in reasons)
-    if as_json:
-        listed = [dict(zip(_COLUMNS, row, strict=True)) for row in rows]
-        counts = {"records": records, "parts": parts, "dead_letters": letters, "states": states}
-        emit_json({**counts, "reasons": reasons, "files": listed})
-        return
-    if rows:
-        emit_table(_COLUMNS, rows)
-    if reasons:
-        emit()
-        shown = (
-            [
-                each["count"],
-                each["kind"],
-                f"{each['reason']} (first at {each['path']}, offset {each['offset']})",
-            ]
-            for each in reasons[:_REASONS_SHOWN]
+    """Show how much of each source file is committed, and the dead letters. Safe while a job runs."""
+    found = streamrec.sinks.status(
+        dest, check_source=check_source, source_storage_options=storage_options_of(source_options)
+    )
+    shown = [file for file in found.files if not (pending and file.state == "done")]
+    (_emit_json if as_json else _emit_text)(found, shown)
+    if found.other_logs:
+        note(f"the table's other writers have their own files, in {', '.join(found.other_logs)}")
+    if found.source_problem:
+        message = (
+            f"this is only the last commit, without the files that have come since: {found.source_problem}"
         )
-        emit_table(("dead letters", "kind", "reason"), shown)
-        emit()
-    by_state = "".join(f", {count:,} {state}" for state, count in sorted(states.items()))
-    written = f"; {counted(parts, 'part')} here" if parts else ""
-    written += f"; {counted(letters, 'dead letter')}" if letters else ""
-    emit(f"{counted(records, 'record')} read{written}; {counted(len(files), 'file')}{by_state}")
+        if pending:  # An empty list would say that everything is safe to delete.
+            fail(f"{message}. To accept that, pass --no-check-source")
+        note(f"warning: {message}")
 
 
-def _reasons(dest: str) -> list[dict[str, Any]]:
-    """The first dead letter with each reason, and their count. Numbers do not tell reasons apart."""
-    from streamrec.commit._commit_log_reader import each_dead_letter
-    from streamrec.commit._destination import open_destination
+def _letters(found: Status) -> int:
+    return sum(reason.count for reason in found.reasons)
 
-    groups: dict[tuple[str, str], dict[str, Any]] = {}
-    for letter in each_dead_letter(open_destination(dest)):
-        reason, key = letter.reason, (letter.kind, _DETAIL.sub("0", letter.reason))
-        if key not in groups and len(groups) >= _MOST_REASONS:
-            reason, key = "other reasons", (letter.kind, "")
-        first = {
-            "count": 0,
-            "kind": letter.kind,
-            "reason": reason,
-            "path": letter.path,
-            "offset": letter.offset,
+
+def _states(found: Status) -> Counter[str]:
+    return Counter(file.state for file in found.files)
+
+
+def _emit_json(found: Status, shown: list[FileStatus]) -> None:
+    emit_json(
+        {
+            "records": found.records,
+            "parts": found.parts,
+            "dead_letters": _letters(found),
+            "states": _states(found),
+            "source_problem": found.source_problem,
+            "reasons": list(map(dataclasses.asdict, found.reasons)),
+            "files": [file._asdict() for file in shown],
         }
-        groups.setdefault(key, first)["count"] += 1
-    return sorted(groups.values(), key=lambda group: -group["count"])
+    )
+
+
+def _emit_text(found: Status, shown: list[FileStatus]) -> None:
+    if shown:
+        emit_table(FileStatus._fields, shown)
+    if found.reasons:
+        emit()
+        rows = (
+            [each.count, each.kind, f"{each.reason} (first at {each.path}, offset {each.offset})"]
+            for each in found.reasons[:_REASONS_SHOWN]
+        )
+        emit_table(("dead letters", "kind", "reason"), rows)
+        emit()
+    by_state = "".join(f", {count:,} {state}" for state, count in sorted(_states(found).items()))
+    written = f"; {counted(found.parts, 'part')} here" if found.parts else ""
+    written += f"; {counted(_letters(found), 'dead letter')}" if found.reasons else ""
+    emit(f"{counted(found.records, 'record')} read{written}; {counted(len(found.files), 'file')}{by_state}")

@@ -170,11 +170,15 @@ def stored_cursor(
 
     It blocks, and is safe while a job writes.
     """
-    destination = open_destination(dest, storage_options)
+    return own_state(open_destination(dest, storage_options)).cursor
+
+
+def own_state(destination: Destination) -> LogState:
+    """The state of the one log that `destination` stands for."""
     state = load(destination).state
     if not state.entries and destination.log_folder == LOG_FOLDER and (names := writers(destination)):
         logs = ", ".join(destination.path_of(destination.in_log(name)) for name in names)
         raise SinkError(
             f"each of its writers has its own position, so name one: {logs}", path=destination.path
         )
-    return state.cursor
+    return state

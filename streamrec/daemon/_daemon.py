@@ -20,6 +20,7 @@ from streamrec.daemon._config import Config, ConfigError, load_config
 from streamrec.daemon._http import Reply, serving
 from streamrec.daemon._logs import set_up_logs
 from streamrec.daemon._metrics import CONTENT_TYPE, Metrics
+from streamrec.daemon._overlaps import overlaps
 from streamrec.daemon._pipeline import Pipeline
 from streamrec.daemon._variables import hide
 from streamrec.storage._retry import Calls
@@ -33,18 +34,13 @@ _CHECK_SECONDS = 3.0
 
 
 def checked_config(path: Path) -> Config:
-    """Load a config, and refuse a pipeline that would read its own output. Storage that is down passes."""
+    """Load a config, and refuse pipelines whose places overlap. Storage that is down passes."""
     config, problems = load_config(path), []
 
     async def check_all() -> None:
-        calls = (Calls(job.name, _CHECK_SECONDS).run(job.reads_its_output) for job in config.jobs)
-        for job, answer in zip(
-            config.jobs, await asyncio.gather(*calls, return_exceptions=True), strict=True
-        ):
-            if answer is True:
-                problems.append(
-                    f"pipelines.{job.name}: its source would list its output: write somewhere else"
-                )
+        calls = (Calls(job.name, _CHECK_SECONDS).run(overlaps, job, config.jobs) for job in config.jobs)
+        for answer in await asyncio.gather(*calls, return_exceptions=True):
+            problems.extend(answer if isinstance(answer, list) else [])
 
     asyncio.run(check_all())
     if problems:

@@ -18,7 +18,6 @@ from streamrec.decode._choose import make_decoder
 from streamrec.decode._schema import decoder_from_json
 from streamrec.discovery._select import has_magic
 from streamrec.discovery._source import Source
-from streamrec.ingestion._feed import SAMPLE_PARTS
 from streamrec.ingestion._sink import is_async
 from streamrec.sinks._by_name import FORMATS, built_in_sink
 from streamrec.storage._cloud import check_url
@@ -44,10 +43,6 @@ class Job:
 
     def make_source(self) -> Source:
         return Options.among(self.options).make_source(self.source)
-
-    def reads_its_output(self) -> bool:
-        """Blocking."""
-        return self.output is not None and self.make_source().would_list(self.output, SAMPLE_PARTS)
 
 
 def read_job(name: str, table: Table, folder: str) -> Job:

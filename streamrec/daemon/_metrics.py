@@ -41,6 +41,9 @@ _COUNTERS: _Readings = {
     "retries": ("Reads from storage that were tried again.", lambda p: p.stats.retries),
     "sink_retries": ("Replays after a failure of the sink.", lambda p: p.stats.sink_retries),
     "transient_faults": ("Checksum failures that a reread cleared.", lambda p: p.stats.transient_faults),
+    "files_cleaned": ("Source files that were deleted or moved.", lambda p: p.stats.files_cleaned),
+    "files_lost": ("Files that went away with unread bytes.", lambda p: p.stats.files_lost),
+    "files_changed": ("Immutable files that changed after they were read.", lambda p: p.stats.files_changed),
     "pipeline_failures": ("Times that the pipeline has failed.", lambda p: p.failures),
 }
 _GAUGES: _Readings = {
@@ -57,6 +60,7 @@ _GAUGES: _Readings = {
     "lag_seconds": ("How long the oldest of that data has waited.", lambda p: _lag(p.stats)),
     "quarantined_files": ("Files given up at damage.", lambda p: len(p.stats.quarantined)),
     "unfinished_files": ("Files stuck inside a record.", lambda p: len(p.stats.unfinished)),
+    "held_files": ("Files that may still be arriving, or be half of a move.", lambda p: len(p.stats.held)),
     "storage_errors": ("Sources, files and sinks that fail now.", lambda p: len(p.stats.storage_errors)),
     "last_poll_timestamp_seconds": ("When the source was last polled.", lambda p: p.stats.last_poll_time),
     "last_commit_timestamp_seconds": ("When the last commit ended.", lambda p: p.stats.last_commit_time),
@@ -67,6 +71,16 @@ _BREAKDOWNS: dict[str, tuple[str, str, Callable[[sr.Stats], Mapping[str, float]]
         "Dead letters that have been committed.",
         "kind",
         lambda stats: {kind: stats.dead_letter_kinds.get(kind, 0) for kind in get_args(LetterKind)},
+    ),
+    "file_events": (
+        "What the content of files has shown to have happened to them.",
+        "event",
+        lambda stats: {
+            "rename": stats.renames,
+            "copy": stats.copies,
+            "rewrite": stats.rewrites,
+            "link": stats.links,
+        },
     ),
     "stage_seconds": (
         "Time spent in each stage, summed over threads.",

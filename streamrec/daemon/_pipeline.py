@@ -14,7 +14,6 @@ from streamrec.commit._destination import Destination, open_destination
 from streamrec.daemon._job import Job
 from streamrec.daemon._logs import current_pipeline
 from streamrec.daemon._sources import SourceCheck
-from streamrec.ingestion._rejects import ErrorRateExceeded
 from streamrec.storage._retry import Calls, Policy
 from streamrec.storage._urls import is_url
 
@@ -77,13 +76,14 @@ class Pipeline:
             self._started, self._commits_before = time.monotonic(), self.stats.commits
             try:
                 await self._ingest(stop)
-            except ErrorRateExceeded as error:
-                # A restart would forget the rate, and let a trickle of bad records through.
-                self._note_failure(error, "; it stays stopped until the config is reloaded")
-                await stop.wait()
             except (Exception, SystemExit, asyncio.CancelledError) as error:
                 # A user's sink may call sys.exit, or let a cancellation of its own escape.
                 await anyio.lowlevel.checkpoint_if_cancelled()
+                if isinstance(error, sr.LimitError) and error.option == "max_error_rate":
+                    # A restart would forget the rate, and let a trickle of bad records through.
+                    self._note_failure(error, "; it stays stopped until the config is reloaded")
+                    await stop.wait()
+                    return
                 if time.monotonic() - self._started > _PROVEN_SECONDS:
                     pause = FIRST_RESTART_SECONDS
                 self._note_failure(error, "" if stop.is_set() else f"; starting again in {pause:g} s")

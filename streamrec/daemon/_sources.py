@@ -13,14 +13,14 @@ import time
 
 import anyio
 
-from streamrec._errors import SinkError
-from streamrec._stats import Stats
+from streamrec import SinkError, Stats
 from streamrec.commit._commit_log_reader import load, writers
 from streamrec.commit._destination import open_destination
-from streamrec.commit._mount_memory import check_mounted, remember_mount
+from streamrec.commit._mount_memory import remember_mount
 from streamrec.daemon._job import Job
 from streamrec.discovery._paths import PathSource
 from streamrec.discovery._steps import Setback
+from streamrec.ingestion._source_root import root_of, why_absent
 from streamrec.storage._entry import Entry
 from streamrec.storage._retry import Calls, Policy
 
@@ -54,8 +54,11 @@ class SourceCheck:
 
     def _check(self) -> str | None:
         for part in self._parts:
-            if not part.remote and (problem := self._check_folder(part)):
+            if problem := why_absent(part):
                 return problem
+            if not part.remote and (root := root_of(part)) not in self._noted:
+                self._noted.add(root)
+                remember_mount(root)
         # Clean-up can take a file away before any search has seen it.
         takes_files = self._job.options.get("after_commit", "keep") != "keep"
         if self._stats.records and (len(self._parts) == 1 or takes_files):
@@ -67,19 +70,6 @@ class SourceCheck:
             (f"no file matches the source {p.path}" for p in self._parts if p in self._unproven), None
         )
 
-    def _check_folder(self, part: PathSource) -> str | None:
-        root = _root_of(part)
-        try:
-            check_mounted(root)
-        except OSError as error:
-            return f"the source {root}: {error.strerror}"
-        if not os.path.exists(root):
-            return f"the source {root} does not exist"
-        if root not in self._noted:
-            self._noted.add(root)
-            remember_mount(root)
-        return None
-
     def _is_proven(self, part: PathSource) -> bool:
         found = part.resolve()
         if isinstance(found, Entry):
@@ -88,7 +78,7 @@ class SourceCheck:
             if isinstance(step, Entry | Setback):
                 return isinstance(step, Entry)
         # A folder that exists is no typing mistake, and an empty one says nothing against a pattern.
-        is_waiting = not part.remote and (found.root == part.text or not os.listdir(_root_of(part)))
+        is_waiting = not part.remote and (found.root == part.text or not os.listdir(root_of(part)))
         if is_waiting or self._was_read(part):
             _log.info("the source %s has no files now", part.path)
             return True
@@ -101,10 +91,3 @@ class SourceCheck:
         output = open_destination(self._job.output)
         states = (load(output.for_writer(name), with_cursor=False).state for name in ("", *writers(output)))
         return any(state.entries and part.path in state.source.get("paths", [part.path]) for state in states)
-
-
-def _root_of(part: PathSource) -> str:
-    """The folder or file that must exist for a source on a file system to have any file."""
-    if part.is_pattern and not os.path.exists(part.text):
-        return "/".join(part.root_components()) or "/"
-    return os.path.abspath(part.text)

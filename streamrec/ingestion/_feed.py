@@ -21,6 +21,7 @@ from streamrec.pipeline._cursor import Cursor
 from streamrec.pipeline._source_stream import source_of
 from streamrec.plan._tracked import TrackedPlan
 from streamrec.stages._records import Records
+from streamrec.storage._urls import as_url
 
 # Names such as the built-in sinks give their parts, to try a source's patterns on.
 SAMPLE_PARTS = tuple(
@@ -121,4 +122,6 @@ class RecordSource(BatchSource):
         ]
         chosen = {name: getattr(self._options, name) for name in ("include", "exclude", "shard")}
         lists = {name: list(value) for name, value in chosen.items() if value is not None}
-        return {"paths": paths, "has_transform": self._options.transform is not None, **lists}
+        has_options = any(part.remote and as_url(part.text).options for part in self._source.paths)
+        facts = {"has_transform": self._options.transform is not None, "has_storage_options": has_options}
+        return {"paths": paths, **facts, **lists}

@@ -1,8 +1,9 @@
 import pytest
 
+from tests.support.mock_bucket import bucket
 from tests.support.s3 import s3, s3_url
 
-__all__ = ["s3", "s3_url"]
+__all__ = ["bucket", "s3", "s3_url"]
 
 
 @pytest.fixture(autouse=True)

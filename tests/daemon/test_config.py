@@ -108,6 +108,7 @@ def test_every_problem_is_listed_at_once(check):
         (PIPELINE + 'to = "ftp://host/a"', "a.to: ftp:// is not supported"),
         (PIPELINE + 'to = "in/out"', "its source would list its output"),
         (GOOD + GOOD.replace(".a", ".b").replace("out", "./out/"), "the pipeline a also writes to"),
+        (GOOD + 'after_commit = "move"\nmove_to = "in/done"', "would list the files in move_to"),
         (GOOD + 'format = "csv"', "must be one of safetensors, parquet, tfrecord"),
         (GOOD + 'format = "parquet"\nto_compression = "rar"', "not 'rar'"),
         (GOOD + "batch_size = 0", "batch_size must be at least 1"),
@@ -136,3 +137,26 @@ def test_a_wrong_config_is_told_what_and_where(check, text, message):
     result = check(text)
     assert result.exit_code == 2
     assert message in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("cleaner", "other", "is_refused"),
+    [
+        ('source = "in"', 'source = "in"', True),
+        ('source = "in"', 'source = "in/sub"\npaused = true', True),
+        ('source = "in/clicks"', 'source = "in/**/*.tfrecord*"', True),
+        ('source = "in/day=*/[ab]-*.gz"', 'source = "in"', True),
+        ('source = "in"\ninclude = "*.rec"', 'source = ["more", "in"]', True),
+        ('source = "in"\nshard = "0/2"', 'source = "in"', True),
+        ('source = "in"\nshard = "0/2"', 'source = "in"\nshard = "1/2"', False),
+        ('source = "in"\nretain = 3600', 'source = "in"', False),
+        ('source = "in/a-*"', 'source = "in/b-*"', False),
+        ('source = "in"', 'source = "inbox"', False),
+    ],
+)
+def test_clean_up_must_not_take_another_pipelines_files(check, cleaner, other, is_refused):
+    result = check(
+        f'[pipelines.a]\n{cleaner}\nto = "a"\nafter_commit = "delete"\n[pipelines.b]\n{other}\nto = "b"'
+    )
+    assert result.exit_code == 2 * is_refused
+    assert ("files that the pipeline b has not read" in result.stderr) == is_refused
