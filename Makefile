@@ -59,6 +59,7 @@ bench-all: bench $(EVERYTHING) ## Every benchmark but the other peers
 	$(BIN)/python -m bench.delta
 	$(BIN)/python -m bench.tables
 	$(BIN)/python -m bench.protobuf
+	$(BIN)/python -m bench.images
 
 bench-peers: $(BENCHING) ## DALI, tfx-bsl and tfrecord, each in an environment of its own
 	$(BIN)/python -m bench.peers
