@@ -118,6 +118,11 @@ class DeltaLog:
                 table.create_write_transaction(
                     actions, "append", table.schema(), partition_by, commit_properties=mark
                 )
+                # A clean-up frees old versions. A writer that was frozen can take one, which nobody reads.
+                if not self._shows(state):
+                    raise OSError(
+                        errno.EBUSY, "its log was cleaned up during a commit", self._destination.path
+                    )
 
         if actions:
             self._use(attempt)
@@ -150,6 +155,16 @@ class DeltaLog:
                 sync_path(path)
                 sync_path(os.path.dirname(path))
             self._make_durable()
+
+    def _shows(self, state: LogState) -> bool:
+        """Whether readers see the last commit: by its mark, or by its parts if the table keeps no marks."""
+        table = self._latest()
+        if table is None:
+            raise self._log_is_gone()
+        names = tuple(os.path.basename(file.path) for file in state.intents if file.details)
+        return self._version_in(table) >= state.entries or any(
+            uri.endswith(names) for uri in table.file_uris()
+        )
 
     def _version_in(self, table: Any) -> int:
         return int((table and table.transaction_version(self._app_id)) or 0)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import re
 from typing import Any
 
 from streamrec._errors import SinkError
@@ -17,6 +19,11 @@ _CREDENTIALS = {
         "token": "session_token",
     },
     "azure_storage_": {"access_key": "account_key", "sas_token": "sas_key", "token": "token"},
+}
+# deltalake prefers these variables to each kind of Azure credential that it is given.
+_OUTRANKED_BY = {
+    "account_key": "AZURE_STORAGE_TOKEN",
+    "sas_key": "AZURE_(STORAGE_)?(TOKEN|(ACCOUNT|ACCESS|MASTER)_KEY|CLIENT_SECRET|FEDERATED_TOKEN_FILE)",
 }
 
 
@@ -40,6 +47,15 @@ def delta_storage_options(location: str) -> dict[str, str]:
         names, credential = _CREDENTIALS[prefix], store.credential_provider()
         config = {name: value for name, value in config.items() if name not in {*names, *names.values()}}
         config |= {names[name]: credential[name] for name in names if credential.get(name)}
+        if prefix == "aws_" and os.environ.keys() & {"AWS_SESSION_TOKEN", "AWS_TOKEN"}:
+            config.setdefault("session_token", "")  # Or deltalake sends that one along with these keys.
+        for kind in config.keys() & _OUTRANKED_BY.keys():
+            if rival := next((name for name in os.environ if re.fullmatch(_OUTRANKED_BY[kind], name)), None):
+                reason = (
+                    f"deltalake would use {rival} in place of this table's credentials: unset it, and give"
+                    " whatever needs it storage_options"
+                )
+                raise SinkError(reason, path=display(url))
     if prefix == "aws_":
         config.setdefault("region", "us-east-1")  # Or deltalake asks the machine's metadata service.
         if "endpoint" in config:

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import streamrec as sr
+from streamrec.commit._delta_storage import delta_storage_options
 from streamrec.commit._destination_lock import WriterLock
 from streamrec.pipeline._cursor import sequence_cursor
 from tests.support.mock_bucket import MockBucket
@@ -227,6 +228,33 @@ async def test_a_frozen_writer_that_wakes_up(dest, monkeypatch, frozen, cleaned)
     await successor.close()
 
 
+@pytest.mark.parametrize("paused", ["between commits", "inside a commit"])
+async def test_a_writer_that_others_overtake_while_the_log_is_cleaned_up(tmp_path, bucket, paused):
+    """The version that it writes next is free again, and lies behind the checkpoint where nobody reads."""
+    slow, entry = sr.sinks.Delta(bucket.url, writer="slow"), f"out/_delta_log/{2:020}.json"
+
+    def overtake():
+        bucket.intercept = lambda request: None
+        source = append(tmp_path / "in.tfrecord", range(2, 5))
+        sr.ingest_blocking(source, sr.sinks.Delta(bucket.url, part_size=1), FEATURES, batch_size=1)
+        deltalake.DeltaTable(
+            bucket.url, storage_options=delta_storage_options(bucket.url)
+        ).create_checkpoint()
+        for key in bucket.keys(r"_delta_log/0+[0-3]\.json"):
+            del bucket.objects[key]
+
+    await slow.open(sr.SinkContext())
+    for number, stop in ((0, 1), (1, 5), (5, 6)):
+        await slow.write(numbered(number, number + 1))
+        if number == 1 and paused == "between commits":
+            await asyncio.to_thread(overtake)
+        elif number == 1:
+            bucket.intercept = lambda request: overtake() if request[:2] == ("put", entry) else None
+        await slow.commit(sequence_cursor("", stop))
+        assert delta_ids(bucket.url) == list(range(stop))
+    await slow.close()
+
+
 @pytest.mark.parametrize("bucket", ["s3", "gs"], indirect=True)
 async def test_a_fifth_of_all_requests_fail(bucket, source):
     bucket.fail_at_random(0.2, seed=2)
@@ -237,10 +265,12 @@ async def test_a_fifth_of_all_requests_fail(bucket, source):
 
 async def test_storage_options_reach_deltalake(bucket, source, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL_S3", bucket.endpoint)
+    monkeypatch.setenv("AWS_SESSION_TOKEN", "the environment's")
     with MockBucket() as other:
         keys = set()
         other.intercept = lambda request: keys.add(
-            request.headers["Authorization"].split("=")[1].split("/")[0]
+            request.headers["X-Amz-Security-Token"]
+            or request.headers["Authorization"].split("=")[1].split("/")[0]
         )
         options = {"endpoint": other.endpoint, "access_key_id": "other", "secret_access_key": SECRET_KEY}
         await run(source, "delta", other.url, sink_options={"storage_options": options | {"region": "r"}})

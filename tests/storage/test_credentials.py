@@ -19,6 +19,8 @@ import numpy as np
 import pytest
 
 import streamrec as sr
+from streamrec.commit._delta_log import DeltaLog
+from streamrec.commit._destination import open_destination
 from streamrec.storage import _cloud, _credentials
 from streamrec.storage._settings import StorageOptions
 from streamrec.storage._urls import checked_location
@@ -349,7 +351,8 @@ def test_azurite_by_connection_string_key_and_host(azurite, azure_url, monkeypat
         ("az", {"anonymous": True}, None),
     ],
 )
-def test_options_take_nothing_of_the_environments_identity(cloud, scheme, options, asker):
+@pytest.mark.parametrize("client", ["obstore", "deltalake"])
+def test_options_take_nothing_of_the_environments_identity(cloud, scheme, options, asker, client):
     cloud.use(
         **s3_variables(CLOSED),
         AWS_ENDPOINT_URL_S3=CLOSED,
@@ -359,7 +362,18 @@ def test_options_take_nothing_of_the_environments_identity(cloud, scheme, option
         AZURE_STORAGE_ENDPOINT=CLOSED,
         AZURE_STORAGE_ACCOUNT_KEY=base64.b64encode(b"ambient").decode(),
     )
-    assert payloads(f"{scheme}://bucket/a", storage_options=options | {"endpoint": cloud.url}) == [b"record"]
+    url = checked_location(f"{scheme}://bucket/a", options | {"endpoint": cloud.url})
+    if client == "obstore":
+        assert payloads(url) == [b"record"]
+    else:
+        pytest.importorskip("deltalake", reason="needs the delta extra")
+        cloud.status = lambda request: 403
+        is_refused = "sas_token" in options or (scheme, asker) == ("gs", "Bearer mine")
+        with pytest.raises(sr.SinkError if is_refused else PermissionError, match="deltalake"):
+            DeltaLog(open_destination(url)).live_files()
+        if is_refused:
+            assert not cloud.requests
+            return
     assert cloud.askers() == {asker}
     assert not any("ambient" in str(headers) for _, headers in cloud.requests)
 
