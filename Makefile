@@ -56,6 +56,7 @@ bench-all: bench $(EVERYTHING) ## Every benchmark but the other peers
 	$(BIN)/python -m bench.training
 	$(BIN)/python -m bench.following
 	$(BIN)/python -m bench.dead_letters
+	$(BIN)/python -m bench.remote
 	$(BIN)/python -m bench.delta
 	$(BIN)/python -m bench.tables
 	$(BIN)/python -m bench.protobuf
