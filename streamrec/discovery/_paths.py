@@ -64,7 +64,7 @@ class PathSource:
         self.fixed_root = beside(text, "/".join(parts[:split]) or ("/" if text.startswith("/") else ""))
         self._glob = tuple(part for part in parts[split:] if part not in ("", ".")) if magic else ()
         self.is_pattern = bool(self._glob or self._shards)
-        self._names_start = ""
+        self.names_start = ""
 
     def root_components(self) -> list[str]:
         """The folder that holds all of this source, whatever it turns out to be."""
@@ -77,7 +77,7 @@ class PathSource:
     def name_from(self, base: str) -> None:
         """Name files by their paths from `base`, which is a folder as `folder_of` gives it."""
         self._base = base
-        self._names_start = path_from(base, self.own_folder()).rstrip("/")
+        self.names_start = path_from(base, self.own_folder()).rstrip("/")
 
     def folder_of(self, location: str) -> str:
         """A location as an absolute path, or a URL without secrets, that ends in a slash."""
@@ -92,7 +92,7 @@ class PathSource:
         return not self._shards and bool(self._tree(self.text, self._glob).selector.state_at(folder))
 
     def may_hold(self, name: str) -> bool:
-        return name.startswith(self._names_start)
+        return name.startswith(self.names_start)
 
     def _components(self, location: str) -> list[str]:
         return (display(location) if self.remote else os.path.abspath(location)).rstrip("/").split("/")
@@ -120,13 +120,15 @@ class PathSource:
         return self._tree(self.fixed_root, self._glob)
 
     def listing(
-        self, tree: Tree, *, missing_ok: bool, partial_ok: bool
+        self, tree: Tree, *, missing_ok: bool, partial_ok: bool, is_needed: Callable[[Entry], bool] | None
     ) -> Generator[Setback | None, None, tuple[list[Entry], list[LeftOut]]]:
         """The sorted files of the tree that this resolved to, and what the defaults left out of it."""
         entries, left_out = [], []
         for step in tree.walk(missing_ok=missing_ok):
             if isinstance(step, Entry):
-                entries.append(step)
+                is_kept = is_needed is None or is_needed(step) or self._shards or not entries
+                if is_kept or _left_out.is_event_file(step.name):  # The checks below go by those.
+                    entries.append(step)
             elif isinstance(step, LeftOut):
                 left_out.append(step)
             yield step if isinstance(step, Setback) else None

@@ -6,7 +6,7 @@ import builtins
 import errno
 import io
 import os
-from collections.abc import AsyncIterable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -87,11 +87,16 @@ class Source:
             return Entry("<stream>", "<stream>", replayable=False, handle=item)
         raise TypeError(f"a source is {_FORMS}; not {type(item).__name__}")
 
-    async def list(self, policy: Policy, *, missing_ok: bool = False) -> builtins.list[Entry]:
-        """The files, in reading order. Unless `missing_ok`, a part that matches nothing is an error."""
+    async def list(
+        self, policy: Policy, *, missing_ok: bool = False, is_needed: Callable[[Entry], bool] | None = None
+    ) -> builtins.list[Entry]:
+        """The files, in reading order. Unless `missing_ok`, a part that matches nothing is an error.
+
+        To save memory, the listing may do without the files that are not needed.
+        """
         for file in self._files.values():
             await file.probe()
-        start = partial(self._steps, missing_ok)
+        start = partial(self._steps, missing_ok, None if self._checks_sets else is_needed)
         if all(isinstance(part, Entry) for part in self._parts):
             return collect_blocking(start, policy, "")
         return await collect(start, policy, self._path, restart=True)
@@ -107,7 +112,7 @@ class Source:
         """Whether files of these `names` in the folder `destination` would be read as input. Blocking."""
         return any(part.would_list(checked_location(destination), names) for part in self.paths)
 
-    def _steps(self, missing_ok: bool) -> Steps[Entry]:
+    def _steps(self, missing_ok: bool, is_needed: Callable[[Entry], bool] | None = None) -> Steps[Entry]:
         """The whole listing: resolve each part, walk it, check the sets of shards, and name the files."""
         if not self._parts and not missing_ok:
             raise FileNotFoundError(errno.ENOENT, "the list of sources is empty")
@@ -121,7 +126,7 @@ class Source:
                 continue
             assert isinstance(part, PathSource)
             entries, others = yield from part.listing(
-                found, missing_ok=missing_ok, partial_ok=self._partial_ok
+                found, missing_ok=missing_ok, partial_ok=self._partial_ok, is_needed=is_needed
             )
             would_list = found.would_list
             listed += [(entry, would_list) for entry in entries]

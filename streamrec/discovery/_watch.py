@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import heapq
+import itertools
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator
 from operator import attrgetter
 from typing import Generic, NamedTuple, TypeVar
 
+import anyio
+
 from streamrec.discovery import _left_out
+from streamrec.discovery._overlap import overlapped
 from streamrec.discovery._paths import strays_among_logs
 from streamrec.discovery._sets import refuse_several_splits
 from streamrec.discovery._source import Source
 from streamrec.discovery._steps import Steps, collect
-from streamrec.discovery._watch_nodes import Findings, Listed, Node, Seen, SourceNode, find
+from streamrec.discovery._versions import DOUBTED, IGNORED, UNKNOWN, Recall, names_in, number_of
+from streamrec.discovery._watch_nodes import Findings, Listed, Node, Repacked, Seen, SourceNode, find_among
 from streamrec.storage._entry import Entry
 from streamrec.storage._retry import Calls, Policy
 
@@ -38,6 +43,8 @@ _REST_PER_NAME = 1e-5  # Seconds between listings of a big folder that keeps cha
 _USUAL_INTERVAL = 0.25
 _SWEEP_WAIT_SECONDS = 0.05  # On a slow mount waiting runs out before the processor time does.
 _ACTIVE_WAIT_SECONDS = 0.5
+_CATCH_UP_SECONDS = 0.2  # Of each poll, until every recalled file has been looked at.
+_APPLIED_AT_ONCE = 1024
 _LONGEST_CHARGE = 0.5
 _POLLS_PER_PAGE = 4  # Object stores charge for each page of a listing.
 _PAGE = 1000
@@ -48,11 +55,21 @@ class Changes(NamedTuple):
     changed: list[Entry]
     vanished: list[str]
     added: Container[str] = ()  # The names of those changed files that were not there before.
+    recalled: int = 0  # How many more files are there, and are taken to be as an earlier run left them.
 
 
 class _Stray(NamedTuple):
     name: str
     account: _left_out.LeftOut
+
+
+class _Checked(NamedTuple):
+    """The last `count` chunks of recalled files have been looked at."""
+
+    count: int
+
+
+_Finding = Seen | Listed | Repacked | _Stray | _Checked
 
 
 class _Recent(Generic[_T]):
@@ -81,15 +98,21 @@ class _Sweep(Generic[_T]):
         self._everything = everything
         self._allowance = allowance
         self._credit = 0.0
-        self._waiting: deque[_T] = deque()
+        self._waiting: Iterator[_T] = iter(())
 
     def turn(self) -> Iterator[_T]:
         self._credit = min(self._credit, 0.0) + self._allowance  # A costly item is paid off in later polls.
         deadline = time.monotonic() + _SWEEP_WAIT_SECONDS
-        waiting = self._waiting = self._waiting or deque(self._everything())
-        while waiting and self._credit > 0 and (started := time.monotonic()) < deadline:
+        for taken in itertools.count():
+            if self._credit <= 0 or (started := time.monotonic()) >= deadline:
+                return
             thread, spent = threading.get_ident(), time.thread_time()
-            yield waiting.popleft()
+            if (item := next(self._waiting, None)) is None and not taken:
+                self._waiting = iter(self._everything())
+                item = next(self._waiting, None)
+            if item is None:
+                return
+            yield item
             moved = threading.get_ident() != thread  # A long poll may, and each thread has its own clock.
             self._credit -= (
                 min(time.monotonic() - started, _LONGEST_CHARGE) if moved else time.thread_time() - spent
@@ -100,9 +123,15 @@ class Watcher:
     """Finds what changed between polls. The caller sleeps between them.
 
     Every poll looks at the files and folders that were active lately. The others are swept in turn.
+    The files that the first poll can `recall` cost it only their names. The next polls look at each of those
+    once, beside their usual work.
     """
 
-    def __init__(self, source: Source, policy: Policy, poll_interval: float) -> None:
+    def __init__(
+        self, source: Source, policy: Policy, poll_interval: float, recall: Recall | None = None
+    ) -> None:
+        self._recall = recall
+        self._unchecked: list[tuple[Node, bytes]] = []
         self._sources = [SourceNode(path) for path in source.paths]
         self._policy = Policy(policy.timeout, _RETRIES_IN_A_POLL, policy.on_retry)
         self._stats = source.stats
@@ -111,19 +140,21 @@ class Watcher:
         self._strays: set[str] = set()  # Files beside event files that have not begun with a record.
         self._interval = poll_interval
         self._nodes: dict[Node, None] = {}  # Those on local paths.
-        self._homes: dict[str, Node] = {}
+        self._by_stem: dict[str, dict[Node, None]] = {}
+        for node in self._sources:
+            self._by_stem.setdefault(node.stem, {})[node] = None
         self._growing = _Recent[str](MAX_GROWING_FILES)
         self._new = _Recent[str](MAX_NEW_FILES)
         self._folders = _Recent[Node](MAX_ACTIVE_FOLDERS)
         self._urgent = [node for node in self._sources if node.remote] + self._sources[:MAX_ACTIVE_FOLDERS]
         self._started = False
         period = max(poll_interval, _USUAL_INTERVAL)
-        self._file_sweep = _Sweep(lambda: list(self._homes), _FILE_SWEEP * period)
+        self._file_sweep = _Sweep(self._local_files, _FILE_SWEEP * period)
         self._mtime_sweep = _Sweep(lambda: list(self._nodes), _MTIME_SWEEP * period)
         self._listing_sweep = _Sweep(lambda: list(self._nodes), _LISTING_SWEEP * period)
 
     async def poll(self) -> Changes:
-        """The first gives every file. One that fails raises OSError, and the next one makes up for it."""
+        """The first gives every file that is not recalled. A failure is made up for by the next poll."""
         path = self._sources[0].source.path if self._sources else ""
         if self._started:
             files = [*self._growing.newest_first(), *self._new.newest_first()]
@@ -131,37 +162,52 @@ class Watcher:
         else:
             steps = self._first_look()
         findings = await collect(lambda: self._without_strays(steps), self._policy, path, restart=False)
-        self._started = True
-        return self._apply(findings)
+        self._started, self._recall = True, None
+        return await self._apply(findings)
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether some recalled files have not been looked at yet, so that the next poll should not wait."""
+        return bool(self._unchecked)
 
     def __contains__(self, name: str) -> bool:
         """Whether the polls so far show a file of this name."""
-        return name in self._homes
+        return self._home(name) is not None
+
+    def _home(self, name: str) -> Node | None:
+        stem = name
+        while True:
+            for node in tuple(self._by_stem.get(stem, ())):
+                if name in node.versions:
+                    return node
+            if not stem:
+                return None
+            stem = stem.rpartition("/")[0]
+
+    def _local_files(self) -> Iterator[tuple[Node, str]]:
+        return ((node, name) for node in list(self._nodes) for name in node.versions)
 
     async def look(self, name: str) -> Entry | None:
         """One file as it is now. Later polls take it for active, and still report any change to it."""
-
-        def first_found() -> Entry | None:
-            return next(filter(None, (find(node.source, name) for node in self._sources)), None)
-
-        entry = await Calls(name, self._policy.timeout).run(first_found)
-        if node := self._homes.get(name):
+        sources = (node.source for node in self._sources)
+        entry = await Calls(name, self._policy.timeout).run(find_among, sources, name)
+        if node := self._home(name):
             self._growing.touch(name)
             if entry is None:
-                node.versions[name] = ""  # If it comes back unchanged, that is news to the caller.
+                node.versions[name] = DOUBTED  # If it comes back unchanged, that is news to the caller.
         return entry and self._cached(entry)
 
     def _first_look(self) -> Findings:
         entries = []
         for node in self._sources:
-            for step in node.scan():
+            for step in node.scan(self._recall):
                 if isinstance(step, Seen) and step.entry:
                     entries.append(step.entry)
                 yield step
         if not any(node.source.is_pattern for node in self._sources):
             refuse_several_splits(entries)
 
-    def _without_strays(self, steps: Findings) -> Steps[Seen | Listed | _Stray]:
+    def _without_strays(self, steps: Steps[_Finding]) -> Steps[_Finding]:
         """Beside event files, a file with another kind of name counts only once it begins with a record."""
         unjudged: dict[str, Entry] = {}
         for step in steps:
@@ -174,7 +220,7 @@ class Watcher:
             strays = yield from strays_among_logs(list(unjudged.values()))
             yield from (_Stray(name, account) for name, account in strays.items())
 
-    def _look_around(self, folders: list[Node], files: list[str]) -> Findings:
+    def _look_around(self, folders: list[Node], files: list[str]) -> Steps[_Finding]:
         scanned: set[Node] = set()
 
         def scan(node: Node) -> Findings:
@@ -191,9 +237,23 @@ class Watcher:
         for node in self._mtime_sweep.turn():
             if node not in scanned and self._is_rested(node) and node.looks_changed():
                 yield from scan(node)
+        if self._unchecked:
+            yield from self._catch_up()
+            return
         for node in self._listing_sweep.turn():
             yield from scan(node)
-        yield from map(self._check, self._file_sweep.turn())
+        for node, name in self._file_sweep.turn():
+            yield node.check(name) if not node.dropped and name in node.versions else None
+
+    def _catch_up(self) -> Steps[_Finding]:
+        deadline, count = time.monotonic() + _CATCH_UP_SECONDS, 0
+        for node, chunk in reversed(self._unchecked):
+            names = [name for name in names_in(chunk) if node.versions.get(name) not in (UNKNOWN, IGNORED)]
+            yield from overlapped(node.check_recalled, names)
+            count += 1
+            if time.monotonic() > deadline:
+                break
+        yield _Checked(count)
 
     def _is_due(self, node: Node) -> bool:
         if node.remote:
@@ -208,37 +268,55 @@ class Watcher:
         return node.listed.size <= SMALL_FOLDER or time.monotonic() - (node.listed_at or 0) >= rest
 
     def _check(self, name: str) -> Seen | None:
-        node = self._homes.get(name)
-        return node.check(name) if node and not node.remote else None
+        if (node := self._home(name)) is None or node.remote:
+            return None
+        return node.check_recalled(name) if self._unchecked else node.check(name)
 
-    def _apply(self, findings: list[Seen | Listed | _Stray]) -> Changes:
+    async def _apply(self, findings: list[_Finding]) -> Changes:
         news: dict[str, Entry | None] = {}
         fresh: dict[str, float] = {}
-        strays = dict(finding for finding in findings if isinstance(finding, _Stray))
-        for finding in findings:
-            if isinstance(finding, _Stray) or finding.node.dropped:
-                continue
-            if isinstance(finding, Listed):
-                self._note_listing(finding, news)
-                continue
-            node, name, entry = finding
-            node.changed_at = time.monotonic()
-            if entry is None:
-                self._forget(node, name, news)
-                continue
-            if name in node.versions:
-                self._growing.touch(name)
-            else:
-                fresh[name] = entry.mtime or 0
-            node.versions[name], self._homes[name], news[name] = entry.version, node, entry
-        for name in sorted(fresh, key=fresh.__getitem__)[-MAX_NEW_FILES:]:
+        strays: dict[str, _left_out.LeftOut] = {}
+        recalled, unchecked = 0, list[tuple[Node, bytes]]()
+        # Packing comes first, since it holds what was known when the poll began.
+        for finding in [finding for finding in findings if type(finding) is Repacked]:
+            node, packed, included = finding
+            node.versions.replace(packed, included or {})
+            if included is None:
+                recalled += int((packed.versions != IGNORED).sum())
+                unchecked += [] if node.remote else [(node, chunk) for chunk in packed.chunks]
+            await anyio.lowlevel.checkpoint()
+        self._unchecked += unchecked
+        for count, each in enumerate(findings, 1):
+            if isinstance(each, _Stray):
+                strays[each.name] = each.account
+            elif isinstance(each, _Checked):
+                del self._unchecked[len(self._unchecked) - each.count :]
+            elif isinstance(each, Listed) and not each.node.dropped:
+                await self._note_listing(each, news)
+            elif isinstance(each, Seen) and not each.node.dropped:
+                self._note_seen(each, news, fresh)
+            if count % _APPLIED_AT_ONCE == 0:
+                await anyio.lowlevel.checkpoint()
+        for name in reversed(heapq.nlargest(MAX_NEW_FILES, reversed(fresh), key=fresh.__getitem__)):
             self._new.touch(name)
-            if home := self._homes.get(name):
+            if home := self._home(name):
                 self._folders.touch(home)
         self._set_aside(strays, news)
         changed = sorted(filter(None, news.values()), key=attrgetter("name"))
         vanished = [name for name, entry in news.items() if entry is None]
-        return Changes(list(map(self._cached, changed)), vanished, fresh)
+        return Changes(list(map(self._cached, changed)), vanished, fresh, recalled)
+
+    def _note_seen(self, seen: Seen, news: dict[str, Entry | None], fresh: dict[str, float]) -> None:
+        node, name, entry = seen
+        node.changed_at = time.monotonic()
+        if entry is None:
+            self._forget(node, name, news)
+            return
+        if name in self:
+            self._growing.touch(name)
+        else:
+            fresh[name] = entry.mtime or 0
+        node.versions[name], news[name] = number_of(entry.version), entry
 
     def _set_aside(self, strays: dict[str, _left_out.LeftOut], news: dict[str, Entry | None]) -> None:
         """Take the strays out of `news`, whether they have come, changed or gone."""
@@ -253,23 +331,30 @@ class Watcher:
         for name in strays:
             news.pop(name, None)
 
-    def _note_listing(self, listed: Listed, news: dict[str, Entry | None]) -> None:
+    async def _note_listing(self, listed: Listed, news: dict[str, Entry | None]) -> None:
         node = listed.node
         gone = [child for key, child in node.listed.children.items() if key not in listed.children]
         _left_out.count(sorted(listed.left_out - node.listed.left_out), self._stats)
         node.listed, node.listed_at = listed, time.monotonic()
         if not node.remote:
-            self._nodes[node] = None
+            self._nodes[node] = self._by_stem.setdefault(node.stem, {})[node] = None
         while gone:
             child = gone.pop()
             child.dropped = True
             self._nodes.pop(child, None)
             gone += child.listed.children.values()
-            for name in list(child.versions):
-                self._forget(child, name, news)
+            alike = self._by_stem.get(child.stem, {})
+            alike.pop(child, None)
+            if not alike:
+                self._by_stem.pop(child.stem, None)
+            for count, name in enumerate(child.versions, 1):
+                if name not in self:
+                    news[name] = None
+                if count % _APPLIED_AT_ONCE == 0:
+                    await anyio.lowlevel.checkpoint()
 
     def _forget(self, node: Node, name: str, news: dict[str, Entry | None]) -> None:
-        node.versions.pop(name, None)
-        if self._homes.get(name) is node:
-            del self._homes[name]
-            news[name] = None
+        if name in node.versions:
+            node.versions[name] = UNKNOWN
+            if name not in self:
+                news[name] = None

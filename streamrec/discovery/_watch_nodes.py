@@ -6,15 +6,18 @@ the whole poll has succeeded. So a failed or abandoned poll changes nothing.
 
 from __future__ import annotations
 
+import itertools
 import os
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from streamrec.discovery._left_out import LeftOut
 from streamrec.discovery._overlap import overlapped
 from streamrec.discovery._paths import PathSource, Tree
 from streamrec.discovery._steps import Steps, patiently
+from streamrec.discovery._versions import CHUNK, IGNORED, Packed, Recall, Tally, Versions, number_of
 from streamrec.discovery._walk import Folder, file_status, is_folder
 from streamrec.storage._backends import backend_for
 from streamrec.storage._entry import Entry, local_entry, local_version
@@ -38,23 +41,45 @@ class Listed(NamedTuple):
     left_out: frozenset[LeftOut] = frozenset()
 
 
-Findings = Steps[Seen | Listed]
+class Repacked(NamedTuple):
+    """All the files of a node. With nothing `included`, they are recalled, and have not been looked at."""
+
+    node: Node
+    packed: Packed
+    included: dict[str, int] | None = None
+
+
+Findings = Steps[Seen | Listed | Repacked]
 
 
 class Node(ABC):
     remote = False
     has_defaults = False  # Whether the default exclusions apply to its files.
 
-    def __init__(self) -> None:
-        self.versions: dict[str, str] = {}  # By the name in the listing.
+    def __init__(self, stem: str) -> None:
+        self.stem = stem  # The name of each of its files is this, or lies under it.
+        self.versions = Versions()
         self.listed = Listed(self, {}, 0)
         self.listed_at: float | None = None
         self.changed_at = time.monotonic()
         self.dropped = False
 
     @abstractmethod
-    def scan(self) -> Findings:
-        """List it, and the folders under it that are new."""
+    def scan(self, recall: Recall | None = None) -> Findings:
+        """List it, and the folders under it that are new. Files that are recalled are not reported."""
+
+    def check_recalled(self, name: str) -> Seen | None:
+        """Look at a known file, which the patterns of this run may not take."""
+        return self.check(name)
+
+    def _packing(self, tally: Tally) -> Findings:
+        if tally.recalled:
+            yield Repacked(self, Packed(tally.recalled))
+        elif self.versions.is_loose:
+            yield Repacked(self, *self.versions.repacked())
+
+    def _is_known_in(self, name: str, version: str) -> bool:
+        return self.versions.get(name) in (number_of(version), IGNORED)
 
     @abstractmethod
     def check(self, name: str) -> Seen | None:
@@ -67,7 +92,7 @@ class Node(ABC):
 
 class FolderNode(Node):
     def __init__(self, folder: Folder, prefix: str) -> None:
-        super().__init__()
+        super().__init__((prefix + folder.under_root).removesuffix("/"))
         self._folder = folder
         self._prefix = prefix
         self._names_start = prefix + folder.under_root
@@ -82,56 +107,66 @@ class FolderNode(Node):
     def looks_changed(self) -> bool:
         return self._mtime_ns() != self.listed.mtime_ns
 
-    def scan(self) -> Findings:
+    def scan(self, recall: Recall | None = None) -> Findings:
         mtime_ns = self._mtime_ns()
         settled = abs(time.time() - mtime_ns / 1e9) > COARSEST_MTIME_SECONDS
-        folder, missing, known = self._folder, set(self.versions), self.listed.children
+        folder, start, known = self._folder, self._names_start, self.listed.children
+        tally, items = Tally(self.versions, recall), folder.items()
         children: dict[object, Node] = {}
         new, size = [], 0
         left_out: list[LeftOut | None] = []
-        for size, item in enumerate(folder.items(), 1):
-            name = self._names_start + item.name
-            if name in missing:
-                missing.remove(name)
-            elif is_folder(item):
-                if child := folder.child(item):
+        while some := list(itertools.islice(items, CHUNK)):
+            size += len(some)
+            unknown = []
+            if recall is not None:  # Folders and links get the closer look.
+                unknown = [item for item in some if not item.is_file(follow_symlinks=False)]
+                some = [item for item in some if item.is_file(follow_symlinks=False)] if unknown else some
+            versions = tally.meet([start + item.name for item in some])
+            if not all(versions):
+                unknown += [item for item, version in zip(some, versions, strict=True) if not version]
+            for item in unknown:
+                if not is_folder(item) and folder.takes(item):
+                    new.append(start + item.name)
+                elif is_folder(item) and (child := folder.child(item)):
                     children[child] = known.get(child) or FolderNode(child, self._prefix)
                 else:
                     left_out.append(folder.left_out(item))
-            elif folder.takes(item):
-                new.append(name)
-            else:
-                left_out.append(folder.left_out(item))
-            if size % 128 == 0:
-                yield None
+            yield None
+        yield from self._packing(tally)
         yield Listed(self, children, size, mtime_ns if settled else None, frozenset(filter(None, left_out)))
-        for name in missing:
+        for name in tally.missing():
             yield Seen(self, name, None)
         yield from overlapped(self.check, new)
         for key, node in children.items():
             if key not in known:
-                yield from node.scan()
+                yield from node.scan(recall)
+
+    def check_recalled(self, name: str) -> Seen | None:
+        folder = self._folder
+        is_taken = folder.selector.takes(folder.state, folder.under_root, name[len(self._names_start) :])
+        return self.check(name) if is_taken else Seen(self, name, None)
 
     def check(self, name: str) -> Seen | None:
         path = self._folder.path + name[len(self._names_start) :]
-        status = file_status(path)
-        if (status and local_version(status)) == self.versions.get(name):
+        if (status := file_status(path)) is None:
+            return Seen(self, name, None) if name in self.versions else None
+        if self._is_known_in(name, local_version(status)):
             return None
-        return Seen(self, name, status and local_entry(path, name, status))
+        return Seen(self, name, local_entry(path, name, status))
 
 
 class SourceNode(Node):
     """One path of a source. It holds a file, the root of a local tree, or every object under a URL."""
 
     def __init__(self, source: PathSource) -> None:
-        super().__init__()
+        super().__init__(source.names_start)
         self.source = source
         self.remote = source.remote
 
     def looks_changed(self) -> bool:
         return False
 
-    def scan(self) -> Findings:
+    def scan(self, recall: Recall | None = None) -> Findings:
         found = (yield from patiently(self.source.resolve)) if self.remote else self.source.resolve()
         self.has_defaults = isinstance(found, Tree) and found.selector.has_defaults
         children: dict[object, Node] = {}
@@ -145,26 +180,42 @@ class SourceNode(Node):
         else:
             root = Folder.root(found.root, found.selector)
             children[root] = self.listed.children.get(root) or FolderNode(root, found.prefix)
-        missing, size, left_out = set(self.versions), 0, set()
+        tally, size, left_out = Tally(self.versions, recall if self.remote else None), 0, set()
+        entries: list[Entry] = []
         for step in steps:
             size += isinstance(step, Entry | LeftOut)
             if isinstance(step, Entry):
-                missing.discard(step.name)
-                yield Seen(self, step.name, step) if step.version != self.versions.get(step.name) else None
+                entries.append(step)
             elif isinstance(step, LeftOut):
                 left_out.add(step)
             else:
                 yield step
-        for name in missing:
+            if len(entries) == CHUNK:
+                yield from self._changed(entries, tally)
+                entries = []
+        yield from self._changed(entries, tally)
+        yield from self._packing(tally)
+        for name in tally.missing():
             yield Seen(self, name, None)
         yield Listed(self, children, size, None, frozenset(left_out))
         for node in children.values():
             if node.listed_at is None:
-                yield from node.scan()
+                yield from node.scan(recall)
+
+    def _changed(self, entries: list[Entry], tally: Tally) -> Findings:
+        for entry, version in zip(entries, tally.meet([entry.name for entry in entries]), strict=True):
+            if version not in (number_of(entry.version), IGNORED):
+                yield Seen(self, entry.name, entry)
+        yield None
 
     def check(self, name: str) -> Seen | None:
         entry = find(self.source, name)
-        return None if (entry and entry.version) == self.versions.get(name) else Seen(self, name, entry)
+        is_same = self._is_known_in(name, entry.version) if entry else name not in self.versions
+        return None if is_same else Seen(self, name, entry)
+
+
+def find_among(sources: Iterable[PathSource], name: str) -> Entry | None:
+    return next(filter(None, (find(source, name) for source in sources)), None)
 
 
 def find(source: PathSource, name: str) -> Entry | None:

@@ -99,24 +99,29 @@ class FollowPlan(TrackedPlan):
             else:
                 failures = 0
                 self.stats.storage_errors.pop(_SOURCE, None)
+                pause = 0 if self._watcher.is_behind else pause
             await self._keep_house()
             await anyio.sleep(pause)
 
     async def _poll(self) -> None:
         if not self._is_watching:
             await self._name_files()
-            self._watcher = Watcher(self.source, self.policy, self.options.poll_interval)
+            self._roll = await self._new_roll()
+            recall = self._roll.recall if self.ledger.state.table else None
+            self._watcher = Watcher(self.source, self.policy, self.options.poll_interval, recall)
             self._is_watching = True
         changes = await self._watcher.poll()
         self.stats.last_poll_time = time.time()
-        if not self.is_listed:
-            await self._note_absent(self._watcher.__contains__)
+        if self._roll is not None:
+            await self._note_absent(self._roll, self._watcher.__contains__)
+            self._roll = None
         await self._take_changes(changes)
-        self.is_listed = True
+        self.is_listed = not self._watcher.is_behind
 
     async def _take_changes(self, changes: Changes) -> None:
         if self.options.offset and len(changes.changed) > 1:
             raise ValueError("offset= is a place in one file, and the source has several")
+        self._present += changes.recalled
         for count, name in enumerate(filter(self._is_mine, changes.vanished), 1):
             self._present -= 1
             self._note_vanished(name, is_noted=count <= MOST_NOTED_GONE)
@@ -210,7 +215,9 @@ class FollowPlan(TrackedPlan):
                 await anyio.lowlevel.checkpoint()
         stats.files, stats.files_done = self._present, max(0, self._present - backlog - unfinished)
         stats.backlog_files, stats.backlog_bytes, stats.lag_seconds = backlog, unread, now - oldest
-        for key, file in () if unrecognised else missing:  # It may be among those that wait for their turn.
+        if unrecognised or not self.is_listed:  # A missing file may be among those that await their turn.
+            missing = []
+        for key, file in missing:
             with contextlib.suppress(OSError):
                 await self._report_lost(key, file)
         self.note_changed_ledger()

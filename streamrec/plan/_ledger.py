@@ -78,14 +78,17 @@ class LedgerState:
         yield from ((name, line.packed()) for name, line in changes.items() if line is not None)
 
     def where(
-        self, choose: Callable[[Rows], Any], is_wanted: Callable[[str], bool] = bool
+        self,
+        choose: Callable[[Rows], Any],
+        is_wanted: Callable[[str], bool] = bool,
+        among: Callable[[Block], Any] = lambda block: True,
     ) -> Iterator[tuple[str, Line]]:
         """The lines whose rows `choose` picks and whose names are wanted, the newest first."""
         changes = self.changes()
         recent = [(name, line) for name, line in reversed(changes.items()) if line is not None]
         chosen = choose(np.frombuffer(b"".join([line.packed() for _, line in recent]), ROW))
         yield from (item for item in itertools.compress(recent, chosen.tolist()) if is_wanted(item[0]))
-        for block, row in self.table.where(choose):
+        for block, row in self.table.where(lambda block: choose(block.rows) & among(block)):
             if (name := block.name(row)) not in changes and is_wanted(name):
                 yield name, block.line(row)
 
@@ -171,7 +174,7 @@ class Files(Mapping[str, FileProgress]):
         return FileProgress(line)
 
     def __iter__(self) -> Iterator[str]:
-        older = (block.name(row) for block in self._table.blocks for row in range(len(block.rows)))
+        older = (name for block in self._table.blocks for name in block.names())
         yield from (name for name in older if name not in self._changes and DISPLACED not in name)
         yield from (name for name, line in self._changes.items() if line and DISPLACED not in name)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
 import struct
 from typing import Any, Literal, NamedTuple, get_args
@@ -10,6 +9,7 @@ from typing import Any, Literal, NamedTuple, get_args
 import numpy as np
 from numpy.typing import NDArray
 
+from streamrec.discovery._versions import version_of
 from streamrec.plan._place import Place, stored, stored_count
 from streamrec.plan._split import FileState, Progress
 from streamrec.storage._entry import Entry, changed_at
@@ -174,11 +174,6 @@ class FileProgress:
 def are_whole(rows: NDArray[Any]) -> Any:
     """`Line.is_whole`, of many rows."""
     return (rows["state"] == STATES.index("done")) & (rows["flags"] & (CUT | CHANGED | _GAPS) == 0)
-
-
-def version_of(text: str) -> int:
-    digest = hashlib.blake2b(text.encode("utf-8", "surrogatepass"), digest_size=8).digest()
-    return int.from_bytes(digest, "little") if text else 0
 
 
 def device_of(device: int | None) -> int:

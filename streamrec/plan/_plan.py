@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar, cast
 
 from anyio.abc import TaskGroup
@@ -113,8 +113,8 @@ class Plan(ABC):
     def _count_retry(self, path: str, error: OSError) -> None:
         self.stats.retries += 1
 
-    async def _list_files(self) -> list[Entry]:
-        entries = await self.source.list(self.policy)
+    async def _list_files(self, is_needed: Callable[[Entry], bool] | None = None) -> list[Entry]:
+        entries = await self.source.list(self.policy, is_needed=is_needed)
         if self.options.offset and len(entries) > 1:
             raise ValueError(f"offset= is a place in one file, and the source has {len(entries)}")
         pipe = next((entry for entry in entries if not entry.replayable), None)

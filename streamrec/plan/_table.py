@@ -11,7 +11,7 @@ import bisect
 import itertools
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, AnyStr
 
 import numpy as np
 import zstandard
@@ -58,12 +58,17 @@ class Block:
     def name(self, row: int) -> str:
         return self.encoded_name(row).decode("utf-8", "surrogatepass")
 
+    def names(self) -> list[str]:
+        if self._names.isascii():
+            return _cut(self._names.decode(), self._ends.tolist())
+        return list(map(self.name, range(len(self.rows))))
+
     def line(self, row: int) -> Line:
         return Line.unpacked(self.rows, row)
 
     def packed(self) -> Iterator[tuple[str, bytes]]:
         rows = _cut(self.rows.tobytes(), range(0, self.rows.nbytes + 1, ROW.itemsize))
-        return zip(map(self.name, range(len(rows))), rows, strict=True)
+        return zip(self.names(), rows, strict=True)
 
     def to_bytes(self) -> bytes:
         """The like bytes of all rows are stored together, where most of them compress to nothing."""
@@ -105,7 +110,7 @@ class Block:
         return cls(names, rows)
 
 
-def _cut(data: bytes, ends: Iterable[int]) -> list[bytes]:
+def _cut(data: AnyStr, ends: Iterable[int]) -> list[AnyStr]:
     return [data[start:end] for start, end in itertools.pairwise(ends)]
 
 
@@ -166,10 +171,10 @@ class Table:
         matches: NDArray[np.bool_] = found >> np.uint64(33) == digests >> np.uint64(33)
         return matches
 
-    def where(self, choose: Callable[[Rows], Any]) -> Iterator[tuple[Block, int]]:
+    def where(self, choose: Callable[[Block], Any]) -> Iterator[tuple[Block, int]]:
         """The rows for which `choose` gives true, the newest first."""
         for block in reversed(self.blocks):
-            yield from zip(itertools.repeat(block), np.flatnonzero(choose(block.rows))[::-1].tolist())
+            yield from zip(itertools.repeat(block), np.flatnonzero(choose(block))[::-1].tolist())
 
     def changed(self, changes: Mapping[str, Line | None]) -> Table:
         """A new table, in which the changed lines are the newest. None removes a line."""

@@ -15,6 +15,7 @@ from anyio.abc import TaskGroup
 from streamrec._errors import CursorError, TruncatedError, printable
 from streamrec._threads import io_pool
 from streamrec.discovery._left_out import SET_ASIDE
+from streamrec.discovery._watch_nodes import find_among
 from streamrec.plan._file import File, Phase, clock
 from streamrec.plan._identity import Wait, settling, without_draft_suffix
 from streamrec.plan._ledger import DISPLACED, Ledger, LedgerState, name_in
@@ -25,6 +26,7 @@ from streamrec.plan._plan import Plan
 from streamrec.plan._probe import Probe, local_heads
 from streamrec.plan._recognize import Later, Recognizer
 from streamrec.plan._reshard import WHOLE
+from streamrec.plan._roll import Roll
 from streamrec.plan._shard import by_name
 from streamrec.plan._split import Progress, Split
 from streamrec.records._codecs import PLAIN
@@ -49,6 +51,7 @@ class TrackedPlan(Plan):
     has_more = True
     recover: Callable[[], Awaitable[None]] | None = None  # Called once files have names, before any listing.
     is_listed = False  # Whether every file of the first listing that has news has been taken in.
+    _roll: Roll | None = None
     is_complete = False  # Whether every file has been recognised, and no more will come.
 
     async def prepare(self) -> None:
@@ -57,7 +60,8 @@ class TrackedPlan(Plan):
             failure = await _failure_of(self._name_files)
         if failure is not None:
             raise failure
-        entries = await self._list_present()
+        self._roll = await self._new_roll()
+        entries = await self._list_present(self._roll)
         if len(self.source.paths) > 1:
             entries = [
                 entry for entry in entries if not (entry.location and _LISTED_AGAIN.search(entry.name))
@@ -67,7 +71,7 @@ class TrackedPlan(Plan):
         self._changed = deque(await io_pool.run(self._with_news, entries))
         self.files.update((file.entry.name, file) for file in self._changed)
         self._waited = False
-        await self._note_absent(self._listed.__contains__)
+        await self._note_absent(self._roll, self._listed.__contains__)
         self.in_order = self.options.ordered or self.options.limit is not None
         self.stats.files += len(self._changed)
         self.stats.stored_bytes += sum(file.unread for file in self._changed)
@@ -106,10 +110,16 @@ class TrackedPlan(Plan):
         if self.recover is not None:
             await self.recover()
 
-    async def _list_present(self) -> list[Entry]:
+    async def _new_roll(self) -> Roll:
+        return await io_pool.run(
+            Roll, self.ledger.state, self._is_mine if self.options.shard[1] > 1 else None
+        )
+
+    async def _list_present(self, roll: Roll) -> list[Entry]:
         """A folder that was read before may be empty now, but it must be there."""
+        is_needed = roll.may_have_news if self.naming and not self.options.offset else None
         try:
-            return await self._list_files()
+            return await self._list_files(is_needed)
         except FileNotFoundError:
             if self.resume is None or self.naming is None:
                 raise
@@ -118,7 +128,7 @@ class TrackedPlan(Plan):
                     found = await Calls(part.path, self.policy.timeout).run(part.resolve)
                     if not (isinstance(found, Entry) or await io_pool.run(is_dir, found.root or ".")):
                         raise
-        return await self.source.list(self.policy, missing_ok=True)
+        return await self.source.list(self.policy, missing_ok=True, is_needed=is_needed)
 
     def start(self, tasks: TaskGroup) -> None:
         self._tasks = tasks
@@ -269,7 +279,10 @@ class TrackedPlan(Plan):
         return Probe(entry, self.options, self.policy, self._tasks)
 
     async def _look(self, name: str) -> Entry | None:
-        return self._listed.get(name)
+        if name in self._listed or not (self._roll and self._roll.has_met(name)):
+            return self._listed.get(name)
+        entry = await Calls(name, self.policy.timeout).run(find_among, self.source.paths, name)
+        return entry and self.source.cached(entry)
 
     def _news(self, entry: Entry, *, is_first_sight: bool) -> File | None:
         """The state of a file that may have something to read."""
@@ -304,10 +317,9 @@ class TrackedPlan(Plan):
                     file.original = file.original if file is best else best.entry.name
         return files
 
-    async def _note_absent(self, is_present: Callable[[str], bool]) -> None:
+    async def _note_absent(self, roll: Roll, is_present: Callable[[str], bool]) -> None:
         """Mark the lines whose files went away while nobody was looking."""
-        naming, state = self.naming, self.ledger.state
-        if naming is None:
+        if (naming := self.naming) is None:
             return
 
         def is_absent(key: str) -> bool:
@@ -315,14 +327,14 @@ class TrackedPlan(Plan):
 
         def absent() -> Iterable[tuple[str, Line]]:
             done = STATES.index("done")
-            unread = state.where(
-                lambda rows: (rows["state"] != done) & (rows["flags"] & LOST == 0), is_absent
-            )
-            others = state.where(lambda rows: rows["gone"] == 0, is_absent)
+            unread = roll.unmet(lambda rows: (rows["state"] != done) & (rows["flags"] & LOST == 0), is_absent)
+            others = roll.unmet(lambda rows: rows["gone"] == 0, is_absent)
             return dict([*unread, *itertools.islice(others, MOST_NOTED_GONE)]).items()
 
-        for key, line in await io_pool.run(absent):
+        for count, (key, line) in enumerate(await io_pool.run(absent), 1):
             self._note_gone(key, line, Entry(naming.names.path_of(name_in(key)), key))
+            if count % PLANNED_AT_ONCE == 0:
+                await anyio.lowlevel.checkpoint()
 
     def _note_gone(self, key: str, line: Line, entry: Entry) -> None:
         """The ledger keeps the line: the file may come back with its mount, or under another name."""

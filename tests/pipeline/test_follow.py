@@ -8,42 +8,66 @@ import zlib
 import pytest
 
 import streamrec as sr
+from streamrec.plan._file import Phase, clock
 from tests.support.frames import flip, frame, frames
 from tests.support.shards import ID, append_ids, example, ids_of, numbered, stored, write_ids, write_shards
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("clock")]
 
-QUICK = {"follow": True, "poll_interval": 0.01, "max_latency": 0.01, "tail_timeout": 0.3}
+QUICK = {"follow": True, "poll_interval": 0.002, "max_latency": 0}
 LARGE = 4000  # With this padding, a thousand records are too many to compare them all at every look.
 
 
 class Follower:
+    """It counts polls, and puts the plan's clock forward only when the plan has nothing else to do."""
+
     def __init__(self, stream):
         self.stream = stream
         self.stats = stream.stats
 
+    async def polls(self, count=1, unless=lambda: False):
+        for _ in range(count):
+            latest = self.stats.last_poll_time
+            while self.stats.last_poll_time == latest and not unless():
+                await asyncio.sleep(0.001)
+
+    async def _next_ids(self):
+        """The next batch's, or none once three polls in a row have left no file to be read."""
+        batch, quiet = asyncio.ensure_future(anext(self.stream)), 0
+        try:
+            while quiet < 3 and not batch.done():
+                await self.polls(unless=batch.done)
+                phases = {file.phase for file in self.stream._plan.files.values()}
+                quiet = 0 if phases & {Phase.QUEUED, Phase.EXAMINING, Phase.READING} else quiet + 1
+        finally:
+            batch.cancel()
+            await asyncio.wait([batch])
+        return [] if batch.cancelled() else ids_of([batch.result()])
+
     async def expect(self, *ranges):
         """Exactly these ids arrive, and then nothing."""
         wanted, got = [i for ids in ranges for i in ids], []
-        async with asyncio.timeout(30):
-            while len(got) < len(wanted):
-                got += ids_of([await anext(self.stream)])
-        with contextlib.suppress(TimeoutError):
-            got += ids_of([await asyncio.wait_for(anext(self.stream), 0.2)])
+        async with asyncio.timeout(60):
+            while (ids := await self._next_ids()) or len(got) < len(wanted):
+                got += ids
+                await clock.sleep(0 if ids else 5)
         assert sorted(got) == sorted(wanted)
         for ids in ranges:
             assert [i for i in got if i in ids] == list(ids)
 
     async def until(self, condition):
-        async with asyncio.timeout(30):
+        async with asyncio.timeout(60):
             while not condition():
+                await clock.sleep(5)
                 await self.expect()
 
 
 @contextlib.asynccontextmanager
 async def following(source, **options):
     async with sr.read_batches(source, ID, **QUICK | options) as stream:
-        yield Follower(stream)
+        yield (follower := Follower(stream))
+        await clock.sleep(61)  # Nothing was only being held back.
+        await follower.expect()
 
 
 def replace(path, data):
@@ -75,7 +99,7 @@ async def test_a_frame_that_arrives_a_byte_at_a_time(tmp_path):
         with (tmp_path / "a").open("wb", buffering=0) as file:
             for byte in frames(numbered(range(2))):
                 file.write(bytes([byte]))
-                await asyncio.sleep(0.004)
+                await follower.polls()
         await follower.expect(range(2))
 
 
@@ -142,7 +166,7 @@ async def test_a_change_in_the_middle_with_the_same_size_and_time_is_seen(tmp_pa
 
 async def test_a_copy_written_slowly_over_the_file_is_awaited(tmp_path):
     path = write_ids(tmp_path / "a", range(10))
-    async with following(tmp_path, tail_timeout=60) as follower:
+    async with following(tmp_path) as follower:
         await follower.expect(range(10))
         write_ids(path, [])
         await follower.expect()
@@ -180,18 +204,18 @@ async def test_rotation_that_leaves_an_empty_file(tmp_path, way):
 
 @pytest.mark.parametrize("lanes", [1, 16])
 async def test_rapid_rotation_while_the_reader_lags(tmp_path, lanes):
-    async with following(tmp_path, max_open_files=lanes, buffer_size=256, tail_timeout=60) as follower:
+    async with following(tmp_path, max_open_files=lanes, buffer_size=256) as follower:
         for generation in range(12):
             for older in reversed(range(generation)):
                 (tmp_path / f"log{older}").rename(tmp_path / f"log{older + 1}")
             write_ids(tmp_path / "log0", range(generation * 40, generation * 40 + 40))
-            await asyncio.sleep(generation % 3 * 0.01)
+            await follower.polls(generation % 3)
         await follower.expect(*(range(start, start + 40) for start in range(0, 480, 40)))
 
 
 async def test_a_move_that_is_seen_half_done(tmp_path):
     data = write_ids(tmp_path / "a", range(10)).read_bytes()
-    async with following(tmp_path, tail_timeout=60) as follower:
+    async with following(tmp_path) as follower:
         await follower.expect(range(10))
         (tmp_path / "b").write_bytes(data[: len(data) // 2])
         await follower.expect()
@@ -223,7 +247,7 @@ async def test_a_file_rewritten_in_place_while_it_is_read(tmp_path):
 async def test_files_that_end_in_zeros_hold_up_no_others(tmp_path):
     for name in "ab":
         (tmp_path / name).write_bytes(frames(numbered([ord(name)])) + bytes(100))
-    async with following(tmp_path, max_open_files=1, tail_timeout=600) as follower:
+    async with following(tmp_path, max_open_files=1, tail_timeout=86400) as follower:
         await follower.expect([97], [98])
         write_ids(tmp_path / "c", [1])
         await follower.expect([1])
@@ -231,10 +255,10 @@ async def test_files_that_end_in_zeros_hold_up_no_others(tmp_path):
 
 async def test_an_offset_is_never_applied_to_a_second_file(tmp_path):
     write_ids(tmp_path / "a", range(3))
-    async with following(tmp_path, offset=len(frames(numbered([0])))) as follower:
-        await follower.expect([1, 2])
-        write_ids(tmp_path / "b", range(10, 20))
-        with pytest.raises(ValueError, match="one file"):
+    with pytest.raises(ValueError, match="one file"):
+        async with following(tmp_path, offset=len(frames(numbered([0])))) as follower:
+            await follower.expect([1, 2])
+            write_ids(tmp_path / "b", range(10, 20))
             await follower.expect([10])
 
 
@@ -243,7 +267,7 @@ async def test_a_file_renamed_while_a_slow_consumer_holds_it_up(tmp_path):
     async with following(tmp_path, memory_limit=1 << 16, buffer_size=1024, batch_size=50) as follower:
         first = ids_of([await anext(follower.stream)])
         (tmp_path / "a").rename(tmp_path / "b")
-        await asyncio.sleep(0.2)
+        await follower.polls(3)
         await follower.expect(range(len(first), 3000))
         await follower.until(lambda: set(follower.stream.cursor.files) == {"b"})
 
@@ -275,7 +299,7 @@ async def test_a_folder_that_vanishes_erases_nothing(tmp_path):
 async def test_zeros_where_blocks_have_not_arrived_are_no_damage(tmp_path):
     path, data = tmp_path / "a", frames(numbered(range(6)))
     path.write_bytes(data[:-50] + bytes(50))
-    async with following(tmp_path, tail_timeout=30) as follower:
+    async with following(tmp_path) as follower:
         await follower.expect(range(5))
         with path.open("r+b") as file:
             file.write(data)

@@ -24,6 +24,13 @@ READ_UP = "the reader catches up"
 HEADER = 0
 
 
+@pytest.fixture(autouse=True)
+def short_journal(monkeypatch, seed):
+    """So that a few files are packed into a table, as those of a large ledger are."""
+    if seed % 3:
+        monkeypatch.setattr("streamrec.plan._ledger._SHORTEST_JOURNAL", 1)
+
+
 class Folder:
     def __init__(self, path, clock, seed):
         self.path, self.clock, self.chance = path, clock, random.Random(seed)

@@ -1,5 +1,6 @@
 import errno
 import os
+import random
 import shutil
 
 import pytest
@@ -108,3 +109,17 @@ async def test_a_pipe_cannot_be_followed(tmp_path):
     os.mkfifo(tmp_path / "fifo")
     with pytest.raises(ValueError, match="cannot be followed"):
         await watch(tmp_path / "fifo").poll()
+
+
+async def test_many_files_come_and_go_and_are_packed(tmp_path):
+    chance, watcher, present = random.Random(0), watch(tmp_path), set()
+    for _ in range(12):
+        toggled = {f"{n % 2}/é{n}" for n in chance.sample(range(900), chance.choice([3, 300]))}
+        write_files(tmp_path, toggled - present)
+        for name in toggled & present:
+            (tmp_path / name).unlink()
+        assert await poll(watcher) == (sorted(toggled - present), sorted(toggled & present))
+        present ^= toggled
+        assert {name for name in toggled if name in watcher} == toggled & present
+    assert {name for _, name in watcher._local_files()} == present
+    assert await poll(watcher) == ([], []) and any(node.versions.packed.chunks for node in watcher._nodes)
