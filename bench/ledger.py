@@ -1,6 +1,6 @@
 """A large ledger: a job that has read a million files, and one that cleans up 100,000 as they come.
 
-The first run makes the million files and ingests them, which takes some minutes and 4 GB of disk.
+The first run makes the million files, which takes some minutes and 4 GB of disk.
 """
 
 import asyncio
@@ -19,6 +19,13 @@ import psutil
 import streamrec as sr
 from bench._measure import CACHE, in_subprocess, peak_mb
 from bench._report import Report, parse_arguments, under
+from streamrec._kernel import masked_crc32c
+from streamrec.plan._ledger import LedgerState
+from streamrec.plan._line import Line
+from streamrec.plan._place import Place, digest_terms
+from streamrec.plan._plan import Bookmark
+from streamrec.plan._table import Table, blocks_of
+from streamrec.storage._entry import local_entry
 
 NAMES = 1_000_000
 CLEANED_FILES = 100_000
@@ -53,13 +60,31 @@ def _prepare(count):
             numbers = range(start, min(start + _PER_FOLDER, count))
             if not (root / "in" / _name(numbers[-1])).exists():
                 _write(root / "in", numbers)
-        in_subprocess(first_run, str(root))
+        in_subprocess(first_run, os.path.realpath(root), count)
         (root / "_SUCCESS").touch()
-    return str(root)
+    return os.path.realpath(root)
 
 
-def first_run(root):
-    sr.ingest_blocking(f"{root}/in", sr.sinks.TFRecord(f"{root}/out"), _ID)
+def _lines(root, count):
+    """What reading the files would give, without a million reads from a cold disk."""
+    for start in range(0, count, _PER_FOLDER):
+        numbers = np.arange(start, min(start + _PER_FOLDER, count))
+        payloads = sr.encode_examples({"id": numbers})
+        footers = np.array([(len(payload) + 16, masked_crc32c(payload)) for payload in payloads], np.int64)
+        for number, (size, crc), digest in zip(
+            numbers.tolist(), footers.tolist(), digest_terms(footers).tolist(), strict=True
+        ):
+            path = f"{root}/in/{_name(number)}"
+            line = Line(Place(size, 1, True, size, crc, digest, digest), size, "done")
+            yield _name(number), line.seen_as(local_entry(path, "", os.stat(path))).packed()
+
+
+def first_run(root, count):
+    state = LedgerState(Table(list(blocks_of(_lines(root, count)))), [], 0, 0)
+    cursor = sr.Cursor(Bookmark({"shard": "0 of 1", "offset": 0}, state, count))
+    shutil.rmtree(f"{root}/out", ignore_errors=True)
+    if sr.ingest_blocking(f"{root}/in", sr.sinks.TFRecord(f"{root}/out"), _ID, start_from=cursor).files:
+        raise AssertionError("the ledger does not fit the files")
 
 
 @contextlib.asynccontextmanager

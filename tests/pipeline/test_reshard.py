@@ -8,6 +8,7 @@ import random
 import pytest
 
 import streamrec as sr
+from tests.support.commands import run
 from tests.support.shards import ID, append_ids, write_shards
 from tests.support.sinks import committed_ids
 
@@ -35,10 +36,12 @@ async def running(source, sinks, **options):
             stop.set()
 
 
-@pytest.mark.parametrize(
-    "options", [{}, {"files": "immutable", "settle": 0, "after_commit": "delete"}], ids=["growing", "cleaned"]
-)
-async def test_one_shard_becomes_two_and_then_three_while_files_arrive(tmp_path, options):
+@pytest.mark.parametrize("case", ["growing", "cleaned", "one table"])
+async def test_one_shard_becomes_two_and_then_three_while_files_arrive(tmp_path, case):
+    options = {"files": "immutable", "settle": 0, "after_commit": "delete"} if case == "cleaned" else {}
+    table = tmp_path / "table"
+    if case == "one table":
+        pytest.importorskip("deltalake", reason="needs the delta extra")
     sources, chance, written = [tmp_path / "a", tmp_path / "b"], random.Random(0), []
     for folder in sources:
         folder.mkdir()
@@ -54,17 +57,33 @@ async def test_one_shard_becomes_two_and_then_three_while_files_arrive(tmp_path,
             written.append(number)
             await asyncio.sleep(0.002)
 
-    writer, old, every = asyncio.create_task(write()), None, []
+    writer, old, every, rows = asyncio.create_task(write()), None, [], 0
     for count in (1, 2, 3):
         new = [tmp_path / f"{index}-of-{count}" for index in range(count)]
+        sinks = list(map(sr.sinks.TFRecord, new))
         every += new
-        async with running(sources, list(map(sr.sinks.TFRecord, new)), start_from=old, **options) as stats:
+        if case == "one table":
+            sinks, every = [sr.sinks.Delta(table) for _ in new], [table]
+            new = [table / "_streamrec" / f"writer-{dest.name}" for dest in new] if old else [table]
+        async with running(sources, sinks, start_from=old, **options) as stats:
             await until(lambda: all(each.rows_written > 15 for each in stats))
             if count == 3:
                 writer.cancel()
-                await until(lambda: sum(len(committed_ids(dest)) for dest in every) >= len(written))  # noqa: B023
-        old = new
+                await until(lambda: rows + sum(each.rows_written for each in stats) >= len(written))  # noqa: B023
+        old, rows = new, rows + sum(each.rows_written for each in stats)
     assert sorted(i for dest in every for i in committed_ids(dest)) == written
+
+
+def test_resharding_and_cleaning_up_on_the_command_line(tmp_path):
+    ids, source = write_shards(tmp_path / "in", [2] * 8), tmp_path / "in"
+    for index in range(2):
+        to = ["--to", tmp_path / f"old{index}", "--format", "tfrecord"]
+        run("ingest", source, *to, "--shard", f"{index}/2", "--limit", 3)
+    origins = ["--start-from", tmp_path / "old0", "--start-from", tmp_path / "old1"]
+    clean_up = ["--after-commit", "move", "--move-to", tmp_path / "done", "--retain", 0]
+    run("ingest", source, "--to", tmp_path / "new", "--format", "tfrecord", *origins, *clean_up)
+    assert sorted(i for dest in ("old0", "old1", "new") for i in committed_ids(tmp_path / dest)) == ids
+    assert (list(source.iterdir()), len(list((tmp_path / "done").iterdir()))) == ([], 8)
 
 
 async def test_every_old_shard_is_needed_and_the_count_can_fall(tmp_path):
