@@ -1,6 +1,5 @@
 """JPEGs like ImageNet's, decoded, randomly cropped and resized to 224, against tf.data at its best."""
 
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -60,24 +59,6 @@ def our_pass(job):
         return sum(len(batch["image"]) for batch in batches)
 
 
-def decoder_pass(job):
-    """The ceiling: the JPEG library alone, on files that are in memory already."""
-    import simplejpeg
-
-    with sr.read_batches(job["paths"], {"image": sr.Fixed("bytes")}) as batches:
-        files = [file for batch in batches for file in batch["image"]]
-
-    def decode_share(first):
-        buffer = np.empty(3 * max(height * width for height, width in SIZES), np.uint8)
-        return len([simplejpeg.decode_jpeg(f, fastdct=True, buffer=buffer) for f in files[first::CORES]])
-
-    def one_pass():
-        with ThreadPoolExecutor(CORES) as pool:
-            return sum(pool.map(decode_share, range(CORES)))
-
-    return one_pass
-
-
 def their_dataset(tf, job, fused, calls):
     """With `fused`, only the crop is decoded, as in TensorFlow's own ImageNet models."""
     features = {"image": tf.io.FixedLenFeature((), tf.string), "label": tf.io.FixedLenFeature((), tf.int64)}
@@ -111,15 +92,12 @@ def compare(job):
     def their_pass(dataset):
         return sum(len(images) for images, _ in dataset.as_numpy_iterator())
 
-    whole = False, tf.data.AUTOTUNE
-    styles = [whole, *((True, calls) for calls in (tf.data.AUTOTUNE, 2 * CORES))]
+    styles = [(False, tf.data.AUTOTUNE), (True, tf.data.AUTOTUNE), (True, 2 * CORES)]
     passes = {style: partial(their_pass, their_dataset(tf, job, *style)) for style in styles}
     rates = {style: best_pass(run, job["rows"], least_seconds=0)["rate"] for style, run in passes.items()}
     best = max(rates, key=rates.get)
-    contenders = partial(our_pass, job), passes[best], passes[whole], decoder_pass(job)
-    results = in_turns([(run, job["rows"]) for run in contenders])
-    names = "streamrec", "tf.data", "tf.data, whole", "decoder"
-    return {**dict(zip(names, results, strict=True)), "style": best}
+    ours, theirs = in_turns([(partial(our_pass, job), job["rows"]), (passes[best], job["rows"])])
+    return {"streamrec": ours, "tf.data": {**theirs, "style": best}, "styles": list(rates.items())}
 
 
 def main():
@@ -128,11 +106,9 @@ def main():
     job = prepare(arguments.scale)
     print(f"{job['rows']:,} JPEGs of {job['bytes'] / job['rows'] / 1000:.0f} kB on average.")
     report.save("jpeg", results := in_subprocess(compare, job))
-    ours, theirs, whole = (results[name]["rate"] for name in ("streamrec", "tf.data", "tf.data, whole"))
+    ours, theirs = results["streamrec"]["rate"], results["tf.data"]["rate"]
     report.table("Images a second", "", "streamrec", "tf.data", "ratio", "target", "")
     report.row("random crop to 224", ours, theirs, *at_least(ours / theirs, 1.1))
-    report.row("tf.data decodes all", ours, whole, f"{ours / whole:.2f}x")
-    report.row("the decoder alone", results["decoder"]["rate"])
 
 
 if __name__ == "__main__":
