@@ -101,6 +101,7 @@ def form_of(column: Column) -> Form:
         return Form("string" if isinstance(column, Strings) else "bytes", None, column.shape[1:])
     if isinstance(column, Arrays):
         return Form("arrays", column.dtype)
+    assert isinstance(column, Ragged | Masked)  # Images are pixels by the time they reach a sink.
     return Form("ragged" if isinstance(column, Ragged) else "masked", values=form_of(column.values))
 
 
