@@ -162,6 +162,7 @@ class FollowPlan(TrackedPlan):
 
     def _queue(self, file: File) -> None:
         name, file.phase = file.entry.name, Phase.QUEUED
+        self.stats.held.pop(file.entry.path, None)
         (self._new if self.ledger.get(name) is None else self._grown)[name] = None
         self._wake()
 
@@ -197,6 +198,7 @@ class FollowPlan(TrackedPlan):
             phase = file.phase if self.files.get(key) is file else None
             if phase is Phase.WAITING and (file.due <= now or self._has_lost_its_original(file)):
                 self._queue(file)
+                phase = file.phase
             elif phase is Phase.MISSING and now - file.since >= move_seconds(options):
                 missing.append((key, file))
             if (

@@ -177,4 +177,6 @@ def _wait_for_the_rest(other: Relative, facts: Facts, options: Options) -> Wait 
     is_likely = other.was_here or other.marks or facts.is_cut or options.follow
     if is_likely and facts.still_for < options.tail_timeout:
         return Wait(options.tail_timeout - facts.still_for, reason, is_brief=False, original=other)
+    if facts.still_for < move_seconds(options):  # Its one record may be a mere header, so no run leaves it.
+        return Wait(move_seconds(options) - facts.still_for, reason)
     return None

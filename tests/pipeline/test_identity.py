@@ -99,6 +99,15 @@ async def test_a_move_by_copying_has_ten_seconds(tmp_path, sink, clock, seconds)
     assert (len(sink.ids), counts(sink.stats)) == expected
 
 
+@pytest.mark.parametrize("is_copy", [False, True])
+async def test_a_file_with_only_the_first_record_of_another_is_given_a_moment(tmp_path, sink, clock, is_copy):
+    path = write_ids(tmp_path / "a", range(10))
+    await sink.run(tmp_path)
+    write_ids(tmp_path / "b", [0])
+    clock.meanwhile = lambda: is_copy and path.exists() and path.rename(tmp_path / "b")
+    assert await sink.run(tmp_path) + await sink.run(tmp_path) == ([] if is_copy else [0])
+
+
 async def half_read(sink, folder):
     write_ids(folder / "a", range(100))
     assert await sink.run(folder, limit=10) == list(range(10))

@@ -33,6 +33,7 @@ def short_journal(monkeypatch, seed):
 
 class Folder:
     def __init__(self, path, clock, seed):
+        clock.pace = 0.05
         self.path, self.clock, self.chance = path, clock, random.Random(seed)
         self.has_headers, self.codec = seed % 2, gzip.compress if seed % 4 == 2 else bytes
         self.files, self.expected, self.history = {}, [], []  # The ids in each file that has one name.

@@ -13,11 +13,12 @@ class Clock:
     """A plan that sleeps puts it forward. `meanwhile` is called first, as what happens during the sleep."""
 
     def __init__(self):
-        self.ahead = 0.0
+        self.ahead, self._started = 0.0, time.time()
+        self.pace = 1.0  # Of real time, which a loaded machine has much of.
         self.meanwhile = lambda: None
 
     def now(self):
-        return time.time() + self.ahead
+        return self._started + (time.time() - self._started) * self.pace + self.ahead
 
     def advance(self, seconds):
         self.ahead += seconds
