@@ -100,7 +100,7 @@ class TFRecordDatasource(Datasource):  # type: ignore[misc]
         ]
 
     def _reader_of(self, piece: Piece, number: int) -> Callable[[], Iterator[pa.Table]]:
-        options = self._options | {"shard": piece.shard}
+        options: dict[str, Any] = self._options | {"shard": piece.shard}
         if self._runs_function:  # Otherwise every task would give its batches the same seeds.
             options["seed"] = options.get("seed", 0) + (number << 64)
         return functools.partial(_read, with_parts(self._data, lambda _: piece.parts), options)

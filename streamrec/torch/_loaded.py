@@ -19,7 +19,8 @@ class Loaded:
         self.positions = positions
         self.number = secrets.randbits(62) + 1  # Tells it from any other load.
         self.is_in_worker = get_worker_info() is not None
-        self._is_taken = torch.zeros(MAX_WORKERS, dtype=torch.bool, device="cpu").share_memory_()
+        is_taken: Any = torch.zeros(MAX_WORKERS, dtype=torch.bool, device="cpu")
+        self._is_taken = is_taken.share_memory_()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
