@@ -1,5 +1,6 @@
 """TFDS folders against tensorflow-datasets: a robot's loader, small features, and the time to start."""
 
+import contextlib
 import itertools
 import shutil
 import subprocess
@@ -23,11 +24,18 @@ with sr.read_batches(sr.tfds.load({folder!r}, "train"), batch_size={size}) as ba
     assert len(next(batches)["id"]) == {size}
 """
 _THEIR_START = """
+import sys
+sys.modules["jax"] = None
 from tests.tfds.oracle import offline_tfds
 tfds = offline_tfds()
 batches = tfds.as_numpy(tfds.builder_from_directory({folder!r}).as_dataset("train").batch({size}))
 assert len(next(iter(batches))["id"]) == {size}
 """
+
+
+def _lean_tfds():
+    sys.modules["jax"] = None  # TensorFlow imports it where it is installed, which takes time and memory.
+    return oracle.offline_tfds()
 
 
 def write_data(folder, scale):
@@ -67,10 +75,20 @@ def _their_robot_batches(folder, buffered, style):
     """The example's pipeline as Octo and OpenVLA build it: whole episodes, and a shuffle of JPEGs."""
     from examples.robot_loader import COLUMNS, WINDOWS
 
-    tfds = oracle.offline_tfds()
+    tfds = _lean_tfds()
     import tensorflow as tf
 
     auto = tf.data.AUTOTUNE
+    # Reading is a small part of the work, and TFDS's default buffers for it take much memory.
+    config = tfds.ReadConfig(
+        try_autocache=False,
+        skip_prefetch=True,
+        interleave_cycle_length=2,
+        interleave_block_length=1,
+        num_parallel_calls_for_interleave_files=None,
+        num_parallel_calls_for_decode=1,
+        override_buffer_size=1 << 20,
+    )
 
     def episodes_of(name):
         def in_common_form(episode):
@@ -88,7 +106,7 @@ def _their_robot_batches(folder, buffered, style):
             "train",
             shuffle_files=True,
             decoders={"steps": tfds.decode.SkipDecoding()},
-            read_config=tfds.ReadConfig(try_autocache=False, skip_prefetch=True, interleave_cycle_length=2),
+            read_config=config,
         )
         return episodes.map(in_common_form).filter(lambda e: tf.reduce_any(e["steps/instruction"] != ""))
 
@@ -131,14 +149,18 @@ def _their_robot_batches(folder, buffered, style):
 
 def robot(folder, buffered, style):
     """Once the buffer is full, the better of two passes over as many steps as it holds."""
-    batches = _their_robot_batches(folder, buffered, style) if style else _our_robot_batches(folder, buffered)
-    first, times, count = next(batches), [], max(buffered // ROBOT_BATCH, 1)
-    assert first["steps/image"].shape == (ROBOT_BATCH, 2, 224, 224, 3)
-    assert first["steps/action"].shape == (ROBOT_BATCH, 16, 7)
-    for _ in range(2):
-        started = time.perf_counter()
-        steps = sum(len(batch["steps/image"]) for batch in itertools.islice(batches, count))
-        times.append(time.perf_counter() - started)
+    times, count = [], max(buffered // ROBOT_BATCH, 1)
+    with (
+        contextlib.nullcontext(_their_robot_batches(folder, buffered, style))
+        if style
+        else _our_robot_batches(folder, buffered)
+    ) as batches:
+        assert next(batches)["steps/image"].shape == (ROBOT_BATCH, 2, 224, 224, 3)
+        assert next(batches)["steps/action"].shape == (ROBOT_BATCH, 16, 7)
+        for _ in range(2):
+            started = time.perf_counter()
+            steps = sum(len(batch["steps/image"]) for batch in itertools.islice(batches, count))
+            times.append(time.perf_counter() - started)
     return {"rate": steps / min(times), "peak_mb": peak_mb(), "style": style}
 
 
@@ -168,7 +190,7 @@ def our_small(folder):
 
 
 def their_small(folder):
-    tfds = oracle.offline_tfds()
+    tfds = _lean_tfds()
     builder = tfds.builder_from_directory(folder)
     config = tfds.ReadConfig(
         try_autocache=False, skip_prefetch=True
