@@ -61,6 +61,7 @@ bench-all: bench $(EVERYTHING) ## Every benchmark but the other peers
 	$(BIN)/python -m bench.remote
 	$(BIN)/python -m bench.delta
 	$(BIN)/python -m bench.tables
+	$(BIN)/python -m bench.tfds
 	$(BIN)/python -m bench.protobuf
 	$(BIN)/python -m bench.images
 
