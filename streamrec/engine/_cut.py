@@ -21,7 +21,7 @@ from streamrec.records._header import FRAME_OVERHEAD
 
 # A task of this length makes the Python around it, which holds the GIL, a small part of the work.
 TASK_SECONDS = 0.005
-_MOST_BUFFERS_A_LOAD = 6
+_MOST_BUFFERS_A_LOAD = 2
 _MOST_BATCHES_A_TASK = 512
 _MOST_STEPS_WITHOUT_ROWS = 1 << 16  # Skips that wait for a batch to fill. Past this, it goes out short.
 
@@ -38,7 +38,7 @@ class Pace:
 
     def __init__(self, scheduler: Scheduler, options: Options, *, runs_user_code: bool) -> None:
         self._scheduler = scheduler
-        self._largest_load = _MOST_BUFFERS_A_LOAD * options.buffer_size
+        self._largest_load = int(_MOST_BUFFERS_A_LOAD * options.buffer_size)
         self._smallest_load = scheduler.load_size
         self._most_bytes = scheduler.result_limit // (options.workers + 2)  # Of one task's result.
         # A few records may decode to a great deal, so few tasks start until one has shown how much. A user's

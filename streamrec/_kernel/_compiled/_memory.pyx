@@ -22,10 +22,11 @@ cdef extern from "intrinsics/pages.h" nogil:
 
 
 cdef enum:
-    USUALLY_KEPT = 48 << 20
+    USUALLY_KEPT = 64 << 20
     SMALLEST = 512
     LARGEST = 32 << 20
     SHELVES = 4 * 26  # Four sizes to each power of two.
+    STAND_INS = 2
 
 
 # The free blocks of one size. Each holds the address of the next.
@@ -59,6 +60,18 @@ cdef Shelf* visit_shelf(Py_ssize_t size) noexcept nogil:
     clock += 1
     shelf.block_size = size
     shelf.last_used = clock
+    return shelf
+
+
+cdef Shelf* stocked_shelf(Py_ssize_t* size) noexcept nogil:
+    """The shelf of `size`. If that is empty, one of the next larger sizes may stand in, and becomes `size`."""
+    cdef Shelf* shelf = visit_shelf(size[0])
+    cdef int larger
+    if shelf.top == NULL:
+        for larger in range(1, STAND_INS + 1):
+            if shelf[larger].top != NULL:
+                size[0] = shelf[larger].block_size
+                return visit_shelf(size[0])
     return shelf
 
 
@@ -107,7 +120,7 @@ cdef int reallocate(Vector* vector, Py_ssize_t capacity) except -1 nogil:
     if is_recycled(capacity):
         moved.capacity = ((capacity - 1 >> step_bits(capacity)) + 1) << step_bits(capacity)
         if PyThread_acquire_lock(lock, NOWAIT_LOCK):
-            moved.data = <uint8_t*>pop_block(visit_shelf(moved.capacity))
+            moved.data = <uint8_t*>pop_block(stocked_shelf(&moved.capacity))
             PyThread_release_lock(lock)
     if moved.data == NULL:
         moved.data = <uint8_t*>take_pages(moved.capacity)
