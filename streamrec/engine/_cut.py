@@ -22,6 +22,8 @@ from streamrec.records._header import FRAME_OVERHEAD
 # A task of this length makes the Python around it, which holds the GIL, a small part of the work.
 TASK_SECONDS = 0.005
 _MOST_BUFFERS_A_LOAD = 2
+# Larger results would push what the next task needs out of the CPU's cache.
+_MOST_BYTES_A_RESULT = 8 << 20
 _MOST_BATCHES_A_TASK = 512
 _MOST_STEPS_WITHOUT_ROWS = 1 << 16  # Skips that wait for a batch to fill. Past this, it goes out short.
 
@@ -38,9 +40,9 @@ class Pace:
 
     def __init__(self, scheduler: Scheduler, options: Options, *, runs_user_code: bool) -> None:
         self._scheduler = scheduler
-        self._largest_load = int(_MOST_BUFFERS_A_LOAD * options.buffer_size)
+        self._largest_load = _MOST_BUFFERS_A_LOAD * options.buffer_size
         self._smallest_load = scheduler.load_size
-        self._most_bytes = scheduler.result_limit // (options.workers + 2)  # Of one task's result.
+        self._most_bytes = min(scheduler.result_limit // (options.workers + 2), _MOST_BYTES_A_RESULT)
         # A few records may decode to a great deal, so few tasks start until one has shown how much. A user's
         # function may take long, though, and the other workers should not idle meanwhile.
         self._first_guess = scheduler.result_limit // (options.workers if runs_user_code else 2)
@@ -71,13 +73,14 @@ class Pace:
         scheduler = self._scheduler
         self._row_bytes, self._growth = decoded / rows, decoded / nbytes
         self._seconds_a_byte = seconds / nbytes
-        # Loads grow only while the consumer keeps up. One that is slow gains nothing from a longer queue.
-        size = scheduler.load_size * (2 if scheduler.consumer_has_waited else 1)
+        # Loads only double and halve, since buffers of the same few sizes can be used again.
+        size = scheduler.load_size
+        fitting = min(self._most_bytes / max(self._growth, 0.5), TASK_SECONDS * nbytes / (seconds + 1e-9))
+        if size > 2 * fitting and size > self._smallest_load:
+            scheduler.load_size = size // 2
+        elif size * 1.5 <= fitting and size * 2 <= self._largest_load and scheduler.consumer_has_waited:
+            scheduler.load_size = size * 2  # A slow consumer gains nothing from a longer queue.
         scheduler.consumer_has_waited = False
-        size = min(size, self._largest_load, int(self._most_bytes / max(self._growth, 0.5)))
-        scheduler.load_size = max(
-            min(size, int(TASK_SECONDS / (self._seconds_a_byte + 1e-12))), self._smallest_load
-        )
 
 
 async def cut_batches(

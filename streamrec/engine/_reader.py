@@ -168,7 +168,7 @@ class Reader:
     def depth(self) -> int:
         if self.options.shuffle:
             return self.limit
-        return min((self.options.workers + 1) * (self.scheduler.load_size * 9 // 8), self.limit)
+        return min((self.options.workers + 1) * self.scheduler.load_size, self.limit)
 
     async def bundles(self) -> AsyncIterator[Bundle]:
         """The bundles, and a FLUSH when there is none by the scheduler's `flush_at`."""

@@ -201,7 +201,8 @@ class SplitReader:
                 stop = file.size if split.end is None else min(split.end, file.size)
                 while asked < stop and (not loads or queue.has_room(self._scheduler.load_size)):
                     await queue.reserve(self._scheduler.load_size, hold=False)
-                    end = min(file.range_end(asked + self._scheduler.load_size), stop)
+                    # An eighth of the load's buffer is for the frame that runs over the range's end.
+                    end = min(file.range_end(asked + self._scheduler.load_size * 7 // 8 + 1), stop)
                     queue.hold(end - asked)
                     loads.append(
                         (self._reader.load(queue, stage, file.load, asked, end, bool(loads)), asked, end)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Generator
 
+import numpy as np
+
 from streamrec._errors import Error, LimitError, TruncatedError
 from streamrec.records._codecs import CODECS
 from streamrec.records._frames import Break, Signal
@@ -50,7 +52,8 @@ class Inflater:
             elif self._on_member:
                 self._on_member(piece, self.position)
         count = min(len(view), len(self._pending))
-        view[:count] = self._pending[:count]
+        # Unlike a memoryview, numpy copies without the GIL.
+        np.frombuffer(view, np.uint8, count)[:] = np.frombuffer(self._pending, np.uint8, count)
         self._pending = self._pending[count:] or memoryview(b"")
         self.position += count
         return count
