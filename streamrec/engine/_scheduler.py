@@ -47,6 +47,7 @@ URGENT, TRANSFORMING, DECODING = -3, -2, -1
 
 _GRACE_SECONDS = 0.5
 _FIRST_LOAD = 2 << 20
+_ENOUGH_WAITING = 8 << 20  # A consumer with two results and this many bytes before it is not kept waiting.
 
 
 class Condition:
@@ -107,7 +108,7 @@ class Scheduler:
         self._steps: set[_Step] = set()
         self._queue: list[tuple[int, int, Task[Any], Callable[..., Any], tuple[object, ...]]] = []
         self._arrivals = itertools.count()
-        self._workers = self._busy = self._held = 0
+        self._workers = self._busy = self._held = self._waiting_bytes = 0
         self._is_stopped = self._has_ended = False
         self._results: deque[tuple[deque[Any], int]] = deque()
         self._failure: BaseException | None = None
@@ -154,14 +155,14 @@ class Scheduler:
         async def feed() -> None:
             try:
                 async for call, nbytes in calls:
-                    while (ahead := len(pending) + len(self._results)) and (
-                        ahead >= self.depth or self._held + nbytes > self.result_limit
-                    ):
+                    while not self._has_room(len(pending), nbytes):
                         await self._room
                     self._held += nbytes
                     pending.append((self.run(stage, priority, call), nbytes))
                     del call  # Its input is freed as soon as it has run.
                     arrived.notify()
+                    while not self._has_room(len(pending), 0):  # Until then, the next input counts as unread.
+                        await self._room
             finally:
                 arrived.notify()
 
@@ -176,11 +177,20 @@ class Scheduler:
             yield pending.popleft()[0]
         await feeder
 
+    def _has_room(self, pending: int, nbytes: int) -> bool:
+        """Whether a stage that has `pending` tasks may start one more, whose result will hold `nbytes`."""
+        waiting = len(self._results)
+        if not pending + waiting:
+            return True
+        is_ahead = waiting > 1 and self._waiting_bytes >= _ENOUGH_WAITING
+        return not is_ahead and pending + waiting < self.depth and self._held + nbytes <= self.result_limit
+
     async def put(self, results: list[Any], nbytes: int) -> None:
         """Queue results that hold `nbytes` between them. The event loop has a turn before each is taken."""
         if results:
             self._results.append((deque(results), nbytes))
             self._held += nbytes
+            self._waiting_bytes += nbytes
             results.clear()
             self._wake_consumer()
         while len(self._results) >= self.depth or (self._results and self._held > self.result_limit):
@@ -269,6 +279,7 @@ class Scheduler:
             with self._lock:
                 self._results.popleft()
                 self._held -= nbytes
+                self._waiting_bytes -= nbytes
                 self._room.notify()
                 if not self._workers and self._ready:  # They were all idle, waiting for this.
                     self._stages["consumer"].waited += now - self._clock
