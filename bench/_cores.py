@@ -13,7 +13,7 @@ import streamrec as sr
 from bench import _ours
 from bench._measure import CACHE, in_subprocess, in_turns
 from bench._report import at_least
-from bench._workloads import prepare
+from bench._workloads import MAIN, prepare
 from streamrec.decode._choose import make_decoder
 
 _BUSY_SECONDS = 4
@@ -94,7 +94,7 @@ def gil(report, scale):
         print("\nThe share of time holding the GIL is left out: it needs `pip install py-spy`.")
         return
     report.table("The GIL", "workload", "held, of wall time", "held, of CPU time", "cores that it could feed")
-    for name, job in prepare(["tabular", "tokens", "embeddings", "images", "tabular.gz"], scale).items():
+    for name, job in prepare(list(MAIN), scale).items():
         with tempfile.TemporaryDirectory() as folder:
             profile, log = Path(folder, "profile"), Path(folder, "log")
             spy = [py_spy, *f"record --gil --nonblocking -f raw -r {_SAMPLES_A_SECOND} -o".split(), profile]

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from streamrec._kernel import Spans
 from streamrec.decode._bytes import Bytes
-from streamrec.plan._split import Ending
-from streamrec.records._frames import Skip
+from streamrec.plan._split import Ending, Progress, Split
+from streamrec.records._frames import Frames, Skip
 from streamrec.storage._entry import Entry
 
 _NO_ROWS = np.empty(0, np.int64)
@@ -138,6 +138,31 @@ class Bundle:
                 return step, row
             row -= len(step.rows)
         raise IndexError(row)
+
+
+@dataclass(slots=True)
+class Group(Bundle):
+    """Whole blocks of a shuffle that were loaded together, with their `frames`.
+
+    It has no `progress`. A window takes hundreds of blocks, and needs the steps of only a few of them.
+    """
+
+    blocks: list[Split]
+    frames: list[Frames]
+    size: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.size
+
+    def step(self, number: int) -> Progress:
+        block = self.blocks[number]
+        step = Progress.over(block, block.place, self.frames[number].footers)
+        step.ending = Ending("done", block.entry.size)
+        return step
+
+    def each_block(self) -> list[Bundle]:
+        return [Bundle(self.buffers, each.spans, [self.step(n)]) for n, each in enumerate(self.frames)]
 
 
 # A marker between bundles: no more records are in sight, so whatever is being collected should go on.

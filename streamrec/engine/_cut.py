@@ -15,15 +15,12 @@ import numpy as np
 
 from streamrec._options import Options
 from streamrec.engine._bundle import FLUSH, Bundle
-from streamrec.engine._scheduler import Scheduler
+from streamrec.engine._scheduler import USUAL_RESULT_BYTES, Scheduler
 from streamrec.plan._split import Progress
 from streamrec.records._header import FRAME_OVERHEAD
 
 # A task of this length makes the Python around it, which holds the GIL, a small part of the work.
 TASK_SECONDS = 0.005
-_MOST_BUFFERS_A_LOAD = 2
-# Larger results would push what the next task needs out of the CPU's cache.
-_MOST_BYTES_A_RESULT = 8 << 20
 _MOST_BATCHES_A_TASK = 512
 _MOST_STEPS_WITHOUT_ROWS = 1 << 16  # Skips that wait for a batch to fill. Past this, it goes out short.
 
@@ -40,9 +37,9 @@ class Pace:
 
     def __init__(self, scheduler: Scheduler, options: Options, *, runs_user_code: bool) -> None:
         self._scheduler = scheduler
-        self._largest_load = _MOST_BUFFERS_A_LOAD * options.buffer_size
+        self._largest_load = options.buffer_size
         self._smallest_load = scheduler.load_size
-        self._most_bytes = min(scheduler.result_limit // (options.workers + 2), _MOST_BYTES_A_RESULT)
+        self._most_bytes = min(scheduler.result_limit // (options.workers + 2), USUAL_RESULT_BYTES)
         # A few records may decode to a great deal, so few tasks start until one has shown how much. A user's
         # function may take long, though, and the other workers should not idle meanwhile.
         self._first_guess = scheduler.result_limit // (options.workers if runs_user_code else 2)
@@ -61,7 +58,7 @@ class Pace:
         if self._row_bytes is None or self.is_erratic:
             return 1
         tasks = max(
-            self.expected_bytes(rows, nbytes) / (self._most_bytes * 1.25 + 1),
+            self.expected_bytes(rows, nbytes) / (self._most_bytes * 1.1 + 1),
             nbytes * self._seconds_a_byte / (2 * TASK_SECONDS),
             batches / _MOST_BATCHES_A_TASK,
         )

@@ -15,9 +15,12 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from streamrec import _kernel
 from streamrec._errors import Error
 from streamrec._options import Options
+from streamrec.engine._bundle import Group
 from streamrec.plan._place import Place
 from streamrec.plan._probe import before_last_frame
 from streamrec.plan._split import Split
@@ -132,6 +135,19 @@ def load_small(splits: Sequence[Split], options: Options, wait: bool) -> list[li
         results.append(frames)
         row += rows
     return results
+
+
+def as_group(splits: list[Split], loaded: list[list[Frames] | None]) -> Group | None:
+    """What `load_small` gave as one bundle, if the splits are all blocks of plain files, and all were read."""
+    frames = [each[0] for each in loaded if each]
+    if len(frames) < len(splits) or not all(_is_plain_block(split) for split in splits):
+        return None
+    spans = np.concatenate([each.spans for each in frames])
+    return Group(frames[0].buffers, spans, [], splits, frames, sum([split.size or 0 for split in splits]))
+
+
+def _is_plain_block(split: Split) -> bool:
+    return split.index is not None and split.index.codec == PLAIN
 
 
 def _read_ranges(ranges: Sequence[Any], options: Options, wait: bool) -> Any:

@@ -21,7 +21,7 @@ import anyio
 
 from streamrec._stats import StageName
 from streamrec.engine._bundle import FLUSH, Bundle
-from streamrec.engine._local import is_small, load_small
+from streamrec.engine._local import as_group, is_small, load_small
 from streamrec.engine._scheduler import Condition, Scheduler, Task
 from streamrec.engine._split_reader import SplitReader
 from streamrec.plan._place import Place
@@ -264,6 +264,10 @@ class Reader:
                 except OSError:
                     pass  # Each split meets it again, and retries it.
                 queue.release(size)
+                if self.options.shuffle and (group := as_group(splits, loaded)):
+                    self.stats.stored_bytes_read += size
+                    queue.put(group)
+                    return
             for number, split in enumerate(splits):
                 frames, loaded[number] = loaded[number], None
                 if frames is None or not SplitReader(self, queue, split).take_whole(frames):

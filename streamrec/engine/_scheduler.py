@@ -47,7 +47,8 @@ URGENT, TRANSFORMING, DECODING = -3, -2, -1
 
 _GRACE_SECONDS = 0.5
 _FIRST_LOAD = 2 << 20
-_ENOUGH_WAITING = 8 << 20  # A consumer with two results and this many bytes before it is not kept waiting.
+# Larger results would push what the next task needs out of the CPU's cache.
+USUAL_RESULT_BYTES = 6 << 20
 
 
 class Condition:
@@ -102,13 +103,14 @@ class Scheduler:
         self.consumer_has_waited = False
         self._stages = stats.stages
         self._limit = options.workers
+        self._enough = (self.depth - 2) * USUAL_RESULT_BYTES
         self._pool = user_code_pool if runs_user_code else compute_pool
         self._lock = threading.Lock()
         self._ready: deque[tuple[_Step, Task[Any]]] = deque()
         self._steps: set[_Step] = set()
         self._queue: list[tuple[int, int, Task[Any], Callable[..., Any], tuple[object, ...]]] = []
         self._arrivals = itertools.count()
-        self._workers = self._busy = self._held = self._waiting_bytes = 0
+        self._workers = self._busy = self._held = 0
         self._is_stopped = self._has_ended = False
         self._results: deque[tuple[deque[Any], int]] = deque()
         self._failure: BaseException | None = None
@@ -182,7 +184,8 @@ class Scheduler:
         waiting = len(self._results)
         if not pending + waiting:
             return True
-        is_ahead = waiting > 1 and self._waiting_bytes >= _ENOUGH_WAITING
+        # While the consumer has a result to take, a result for each worker is lead enough.
+        is_ahead = waiting and pending + waiting >= self._limit and self._held >= self._enough
         return not is_ahead and pending + waiting < self.depth and self._held + nbytes <= self.result_limit
 
     async def put(self, results: list[Any], nbytes: int) -> None:
@@ -190,7 +193,6 @@ class Scheduler:
         if results:
             self._results.append((deque(results), nbytes))
             self._held += nbytes
-            self._waiting_bytes += nbytes
             results.clear()
             self._wake_consumer()
         while len(self._results) >= self.depth or (self._results and self._held > self.result_limit):
@@ -279,7 +281,6 @@ class Scheduler:
             with self._lock:
                 self._results.popleft()
                 self._held -= nbytes
-                self._waiting_bytes -= nbytes
                 self._room.notify()
                 if not self._workers and self._ready:  # They were all idle, waiting for this.
                     self._stages["consumer"].waited += now - self._clock

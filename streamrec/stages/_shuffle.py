@@ -16,8 +16,9 @@ from numpy.typing import NDArray
 
 from streamrec import _kernel
 from streamrec._errors import CursorError, Error
+from streamrec._kernel import Footers
 from streamrec.decode._decoder import Decoder
-from streamrec.engine._bundle import Bundle
+from streamrec.engine._bundle import Bundle, Group
 from streamrec.engine._decode import without_misfits
 from streamrec.engine._reader import Reader
 from streamrec.engine._scheduler import DECODING, Scheduler
@@ -37,12 +38,18 @@ _NO_ROWS = range(0)
 class _Window:
     """Where the rows of a permuted window came from."""
 
-    runs: list[Progress]
+    runs: list[Progress | tuple[Group, int]]
     firsts: NDArray[np.int64]  # Of each run, among the rows before they were permuted.
     order: NDArray[np.int64]
     sizes: NDArray[np.int64]  # The bytes before each permuted row, and after the last.
     start: ShuffleState
     end: ShuffleState
+
+    def run(self, number: int) -> Progress:
+        run = self.runs[number]
+        if not isinstance(run, Progress):
+            run = self.runs[number] = run[0].step(run[1])
+        return run
 
     def origins(self, rows: range) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """For each of the rows, the number of its run, and its own number in the window before permuting."""
@@ -68,7 +75,7 @@ class Draw:
 
     @property
     def epoch(self) -> int:
-        return self.window.runs[0].epoch
+        return self.window.run(0).epoch
 
     def place_after(self, row: int) -> ShuffleState:
         return self.cut(row, row + 1).place
@@ -84,18 +91,18 @@ class Draw:
         window = self.window
         runs, numbers = window.origins(self.rows)
         used, which = np.unique(runs, return_inverse=True)
-        tables = [window.runs[run].offsets() for run in used.tolist()]
+        tables = [window.run(run).offsets() for run in used.tolist()]
         starts = np.cumsum([0, *map(len, tables)])
         offsets: NDArray[np.int64] = np.concatenate(tables)[starts[which] + numbers - window.firsts[runs]]
         return offsets
 
     def entries(self) -> tuple[list[Entry], NDArray[np.int64]]:
         used, which = np.unique(self.window.origins(self.rows)[0], return_inverse=True)
-        return [self.window.runs[run].split.entry for run in used.tolist()], which
+        return [self.window.run(run).split.entry for run in used.tolist()], which
 
     def locate(self, row: int) -> tuple[str, int, int | None]:
         (run,), (number,) = self.window.origins(self.rows[row : row + 1])
-        return self.window.runs[int(run)].locate(int(number - self.window.firsts[run]))
+        return self.window.run(int(run)).locate(int(number - self.window.firsts[run]))
 
     def rejected(self, row: int, skip: Skip, quarantine: bool) -> Draw:
         return Draw(self.window, self.place_after(row), skip=skip)
@@ -123,6 +130,17 @@ class _Track:
         """
         while quota > 0 and not self.is_done:
             bundle = self._rest.pop() if self._rest else await anext(self._bundles)
+            if isinstance(bundle, Group):
+                count, has_tiny = len(bundle), bundle.spans[:, 2].min() + FRAME_OVERHEAD < _LEAST_ROW_BYTES
+                filled = int(_row_bytes(bundle).sum()) if has_tiny else bundle.nbytes
+                if screen is not None or filled >= quota or count >= room:
+                    self._rest += reversed(bundle.each_block())
+                    continue
+                into.append(bundle)
+                quota, room = quota - filled, room - count
+                self.state = self.state.after_whole(bundle.blocks)
+                self._stats.files_done += sum([not block.start for block in bundle.blocks])
+                continue
             if screen is not None and (misfits := screen._misfits(bundle.payloads)):
                 self._rest += reversed(_each_step(without_misfits(bundle, misfits, quarantine=False)))
                 continue
@@ -139,7 +157,7 @@ class _Track:
                     or count >= room
                     or sizes.min() < _LEAST_ROW_BYTES
                 ):
-                    totals = np.maximum(sizes + FRAME_OVERHEAD, _LEAST_ROW_BYTES).cumsum()
+                    totals = _row_bytes(bundle).cumsum()
                     count = min(int(totals.searchsorted(quota)) + 1, count, room)
                     filled = totals.item(count - 1)
                 quota, room = quota - filled, room - count
@@ -157,6 +175,10 @@ class _Track:
                 if step.ending.state == "quarantined":
                     self._stats.quarantined[step.split.entry.path] = str(step.ending.cause)
         return room
+
+
+def _row_bytes(bundle: Bundle) -> NDArray[np.int64]:
+    return np.maximum(bundle.spans[:, 2] + FRAME_OVERHEAD, _LEAST_ROW_BYTES)
 
 
 def _each_step(bundle: Bundle) -> list[Bundle]:
@@ -234,17 +256,31 @@ def _permute(
 ) -> tuple[Bundle, _Window]:
     """It empties `gathered`."""
     joined = Bundle.join([Bundle.of(), *gathered])
+    runs, footers = _runs_of(gathered)
     gathered.clear()
-    runs = [step for step in joined.progress if isinstance(step, Progress) and step.rows]
-    counts = np.array([len(run.rows) for run in runs], np.int64)
+    counts = np.array([len(table) for table in footers], np.int64)
     rows = len(joined)
     order = permutation(rows, seed)
     spans = _kernel.allocate(joined.spans.nbytes).view(np.int64).reshape(rows, 3)
     joined.spans.take(order, axis=0, out=spans, mode="clip")
     sizes = np.zeros(rows + 1, np.int64)
     np.cumsum(spans[:, 2] + FRAME_OVERHEAD, out=sizes[1:])
-    crcs = [run.footers[run.rows.start : run.rows.stop : run.rows.step, 1] for run in runs]
-    checksum = int(np.concatenate(crcs).sum()) % (1 << 32) if runs else 0
+    checksum = int(np.concatenate(footers)[:, 1].sum()) % (1 << 32) if runs else 0
     start = replace(state, rows=rows, skips=skips, checksum=checksum, ends=tuple(end.tracks))
     window = _Window(runs, np.cumsum(counts) - counts, order, sizes, start, end)
     return Bundle(joined.buffers, spans, [Draw.of(window, range(rows))] if rows else []), window
+
+
+def _runs_of(gathered: list[Bundle]) -> tuple[list[Progress | tuple[Group, int]], list[Footers]]:
+    """The runs of records, and the footers of each."""
+    runs: list[Progress | tuple[Group, int]] = []
+    footers: list[Footers] = []
+    for bundle in gathered:
+        if isinstance(bundle, Group):
+            runs += [(bundle, number) for number in range(len(bundle.frames))]
+            footers += [frames.footers for frames in bundle.frames]
+        for step in bundle.progress:
+            if isinstance(step, Progress) and (rows := step.rows):
+                runs.append(step)
+                footers.append(step.footers[rows.start : rows.stop : rows.step])
+    return runs, footers

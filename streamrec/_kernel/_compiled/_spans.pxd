@@ -50,3 +50,4 @@ cdef inline void prefetch_ahead(Values values, Py_ssize_t row) noexcept nogil:
         start = span_start(values.views, &values.spans[row + 4])
         for line in range((min(values.spans[row + 4].length, 1024) + 63 >> 6) + 1):
             prefetch(start + 64 * line)
+        prefetch(start + values.spans[row + 4].length - 16)  # Short features often follow a long one.
