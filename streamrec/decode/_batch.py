@@ -41,11 +41,15 @@ class Batch(Mapping[str, Any]):
         self.seed = seed
         self._cursor = cursor
         self._bookmark: Any = None  # A function that makes the cursor, until someone asks for it.
-        self._rows: slice | None = None  # Its rows of `_columns`, until the views have been made.
+        self._rows: slice | int | None = None  # Its index into each of `_columns`, until the views are made.
 
-    def _narrow(self, start: int, stop: int) -> None:
-        """Be only these rows of the columns. Small batches are cheap, as their views are made on demand."""
-        self._rows, self.num_rows = slice(start, stop), stop - start
+    @staticmethod
+    def _of_rows(columns: Mapping[str, Any], rows: slice | int, num_rows: int, seed: int) -> Batch:
+        """A part of larger columns. Small batches are cheap, as their views are made on demand."""
+        batch = object.__new__(Batch)
+        batch._columns, batch._rows, batch.num_rows, batch.seed = columns, rows, num_rows, seed
+        batch._cursor = batch._bookmark = None
+        return batch
 
     def _own_columns(self) -> Mapping[str, Any]:
         if (rows := self._rows) is not None:
@@ -63,7 +67,7 @@ class Batch(Mapping[str, Any]):
         self._cursor, self._bookmark = cursor, None
 
     def __getitem__(self, name: str) -> Any:
-        return (self._columns if self._rows is None else self._own_columns())[name]
+        return self._columns[name] if self._rows is None else self._own_columns()[name]
 
     def values(self) -> ValuesView[Any]:
         return self._own_columns().values()

@@ -24,6 +24,8 @@ from streamrec.engine._scheduler import DECODING, TRANSFORMING, Scheduler
 from streamrec.plan._seeds import batch_seed, derived_seed
 from streamrec.records._frames import Skip
 
+_LEAST_STACKED = 16
+
 
 class Delivery(NamedTuple):
     """A batch, or only a move of the cursor, with what the stream counts and reports when it gets there."""
@@ -88,6 +90,7 @@ async def make_batches(
             rows = count if is_one_to_one else len(next(iter(columns.values()), ()))
             if refills:
                 bounds = range(size - sum(part.stop - part.start for part in carried), count + 1, size)
+            stacks = _stacked(columns, count, size) if len(bounds) >= _LEAST_STACKED else None
             its_skips = trail.skips[::-1]
             deliveries: list[Delivery] = []
             start = before = 0
@@ -99,9 +102,13 @@ async def make_batches(
                     deliveries.append(await joined([*carried, _Part(source, 0, stop)]))
                     carried = []
                 else:
-                    batch = Batch(columns, rows, seed=batch_seed(base_seed, trail.records + start))
-                    if stop - start < count:
-                        batch._narrow(start, stop)
+                    seed = batch_seed(base_seed, trail.records + start)
+                    if stacks and stop - start == size and not start % size:
+                        batch = Batch._of_rows(stacks, start // size, size, seed)
+                    elif stop - start < count:
+                        batch = Batch._of_rows(columns, slice(start, stop), stop - start, seed)
+                    else:
+                        batch = Batch(columns, rows, seed=seed)
                     parts = [_Part(source, start, stop)] if keeps_parts else ()
                     deliveries.append(
                         Delivery(batch, trail, stop, stop - start, after - before, skips, parts)
@@ -115,7 +122,7 @@ async def make_batches(
                 deliveries.append(Delivery(None, trail, skips=skips))
                 skips = []
             nbytes = decoded.nbytes
-            del source, decoded, columns
+            del source, decoded, columns, stacks
             yield deliveries, nbytes
     except Exception:
         if carried:
@@ -125,6 +132,15 @@ async def make_batches(
         yield [Delivery(None, None, skips=skips)], 0
     elif carried:
         yield [await joined(carried), Delivery(None, trail)], 0
+
+
+def _stacked(columns: dict[str, Column], count: int, size: int) -> dict[str, Any] | None:
+    """Arrays with an item for each batch of `size` rows. An item's view is quicker to make than a slice."""
+    arrays = {name: column for name, column in columns.items() if type(column) is np.ndarray}
+    if len(arrays) < len(columns):
+        return None
+    shape = count // size, size
+    return {name: each[: count - count % size].reshape(shape + each.shape[1:]) for name, each in arrays.items()}
 
 
 def _join_parts(parts: list[_Part]) -> dict[str, Column]:
