@@ -51,6 +51,7 @@ bench: $(BENCHING) ## The six workloads against tf.data, then memory, latency an
 	$(BIN)/python -m bench.resources
 
 bench-all: bench $(EVERYTHING) ## Every benchmark but the other peers
+	$(BIN)/python -m bench.settings
 	$(BIN)/python -m bench.general
 	$(BIN)/python -m bench.checkpoint
 	$(BIN)/python -m bench.training

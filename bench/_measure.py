@@ -61,10 +61,10 @@ def best_pass(one_pass, rows, before=lambda: None, least_seconds=_LEAST_SECONDS)
     return {"seconds": min(times), "rate": rows / min(times), "passes": len(times), "peak_mb": peak_mb()}
 
 
-def in_turns(passes):
+def in_turns(passes, rounds=4):
     """`best_pass` of each function and row count, taken in turns so that all meet the same noise."""
-    rounds = [[best_pass(run, rows, least_seconds=0.5) for run, rows in passes] for _ in range(4)]
-    return [max(results, key=lambda result: result["rate"]) for results in zip(*rounds, strict=True)]
+    turns = [[best_pass(run, rows, least_seconds=0.5) for run, rows in passes] for _ in range(rounds)]
+    return [max(results, key=lambda result: result["rate"]) for results in zip(*turns, strict=True)]
 
 
 if __name__ == "__main__":

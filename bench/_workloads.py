@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import numpy as np
 
@@ -211,3 +212,11 @@ def prepare(names, scale):
             "compression": workload.compression,
         }
     return jobs
+
+
+def linked(job, folder, times):
+    """A job that is so many times as long, made of links in `folder` to the same files."""
+    links = [Path(folder, f"{number}.tfrecord") for number in range(times * len(job["paths"]))]
+    for link, target in zip(links, job["paths"] * times, strict=True):
+        link.symlink_to(target)
+    return {**job, "paths": list(map(str, links)), "rows": times * job["rows"]}

@@ -17,7 +17,7 @@ import streamrec as sr
 from bench import _cores, _growth, _ours
 from bench._measure import CACHE, ROOT, in_subprocess, peak_mb
 from bench._report import Report, parse_arguments, under
-from bench._workloads import prepare
+from bench._workloads import linked, prepare
 
 _MEMORY_LIMITS = (32 << 20, 256 << 20)
 _MEMORY_ALLOWANCE_MB = 100
@@ -39,13 +39,6 @@ def memory_in_use(job, memory_limit, stall, **given):
     if (rows := asyncio.run(consume())) != job["rows"]:
         raise AssertionError(f"read {rows} rows, not {job['rows']}")
     return peak_mb()
-
-
-def _ten_times(job, folder):
-    paths = [os.path.join(folder, f"{number}.tfrecord") for number in range(10 * len(job["paths"]))]
-    for link, target in zip(paths, job["paths"] * 10, strict=True):
-        os.symlink(target, link)
-    return {**job, "paths": paths, "rows": 10 * job["rows"]}
 
 
 def _thousandfold_gzip(folder, scale):
@@ -70,7 +63,7 @@ def memory(report, scale):
         cases = {
             "tokens, stalled consumer": (jobs["tokens"], True),
             "images, stalled consumer": (jobs["images"], True),
-            "tokens, ten times the input": (_ten_times(jobs["tokens"], folder), False),
+            "tokens, ten times the input": (linked(jobs["tokens"], folder, 10), False),
             f"gzip that inflates {ratio:.0f}x, stalled": (bomb, True),
         }
         for name, (job, stall) in cases.items():

@@ -15,20 +15,21 @@ from operator import itemgetter
 
 import streamrec as sr
 from bench import _ours
-from bench._measure import ROOT, in_subprocess, in_turns
+from bench._measure import CACHE, ROOT, in_subprocess, in_turns
 from bench._report import Report, at_least, parse_arguments
-from bench._workloads import MAIN, prepare
+from bench._workloads import MAIN, linked, prepare
 
 _WORKLOADS = ["tabular", "tokens", "embeddings"]
 _TARGETS = {
     "identity transform": 0.85,
     'on_error="skip"': 0.85,
     "followed backlog": 0.8,
-    "shuffled": 0.65,
     "tmpfs": 0.8,
     "batches of 32": 0.4,
 }
 _RELEASE_TARGETS = {"embeddings": 1.25, "images": 1.25}
+_SHUFFLED_TARGET = 0.65
+_LONGER = 5
 _NOISE = 0.9
 _ROUNDS = 2
 
@@ -55,7 +56,6 @@ def rates_by_setting(job):
             "identity transform": _ours.one_pass(job, transform=lambda batch: batch),
             'on_error="skip"': _ours.one_pass(job, on_error="skip"),
             "followed backlog": _ours.one_pass(job, follow=True, limit=job["rows"]),
-            "shuffled": _ours.one_pass(job, shuffle=True),
             "batches of 32": _touching_pass(job, 32),
         }
         if folder.startswith("/dev/shm"):
@@ -73,6 +73,22 @@ def shares(report, scale):
         report.row(name, default)
         for setting, rate in rates.items():
             report.row(f"  {setting}", rate, *at_least(rate / default, _TARGETS[setting]))
+
+
+def shuffled(report, scale):
+    """A pass fills only a few windows, so the files are also read several times in one, as a longer source."""
+    columns = "workload", "in order", "shuffled", "share", "target", ""
+    report.table("Records a second", *columns, first_width=34)
+    for name, job in prepare(_WORKLOADS, scale).items():
+        with tempfile.TemporaryDirectory(dir=CACHE) as folder:
+            for label, case in (name, job), (f"{name}, {_LONGER} times", linked(job, folder, _LONGER)):
+                plain, mixed = map(itemgetter("rate"), in_subprocess(_in_both_orders, case))
+                report.save(f"shuffled: {label}", [plain, mixed])
+                report.row(label, plain, mixed, *at_least(mixed / plain, _SHUFFLED_TARGET))
+
+
+def _in_both_orders(job):
+    return in_turns([(_ours.one_pass(job, shuffle=each), job["rows"]) for each in (False, True)], rounds=2)
 
 
 def _against(report, label, jobs, targets, *, ours_first, **other):
@@ -103,7 +119,7 @@ def release(report, scale):
     _against(report, "in another release", jobs, _RELEASE_TARGETS, ours_first=True, launcher=launcher)
 
 
-PARTS = {part.__name__: part for part in (shares, python, release)}
+PARTS = {part.__name__: part for part in (shares, shuffled, python, release)}
 
 
 def main():

@@ -44,7 +44,7 @@ class Batch(Mapping[str, Any]):
         self._rows: slice | int | None = None  # Its index into each of `_columns`, until the views are made.
 
     @staticmethod
-    def _of_rows(columns: Mapping[str, Any], rows: slice | int, num_rows: int, seed: int) -> Batch:
+    def _of_rows(columns: Mapping[str, Any], rows: slice | int | None, num_rows: int, seed: int) -> Batch:
         """A part of larger columns. Small batches are cheap, as their views are made on demand."""
         batch = object.__new__(Batch)
         batch._columns, batch._rows, batch.num_rows, batch.seed = columns, rows, num_rows, seed

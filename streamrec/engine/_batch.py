@@ -140,7 +140,9 @@ def _stacked(columns: dict[str, Column], count: int, size: int) -> dict[str, Any
     if len(arrays) < len(columns):
         return None
     shape = count // size, size
-    return {name: each[: count - count % size].reshape(shape + each.shape[1:]) for name, each in arrays.items()}
+    return {
+        name: each[: count - count % size].reshape(shape + each.shape[1:]) for name, each in arrays.items()
+    }
 
 
 def _join_parts(parts: list[_Part]) -> dict[str, Column]:

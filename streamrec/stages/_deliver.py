@@ -80,9 +80,8 @@ async def batches_of_stages(
             stop, skips = min(first + size, run.size), []
             while waiting and waiting[-1][0] < stop:
                 skips.append(waiting.pop()[1])
-            batch = Batch(columns, run.size, seed=batch_seed(base_seed, records + first))
-            if stop - first < run.size:
-                batch._narrow(first, stop)
+            rows = slice(first, stop) if stop - first < run.size else None
+            batch = Batch._of_rows(columns, rows, stop - first, batch_seed(base_seed, records + first))
             deliveries.append(Delivery(batch, trail, stop, stop - first, 0, skips))
         return deliveries, sum([column.nbytes for column in columns.values()])
 
