@@ -3,7 +3,7 @@
 Two comparisons need something installed, and are left out without it:
 
     BENCH_PYTHON=/opt/conda/bin/python   another build of the same Python version, given this one's packages
-    BENCH_RELEASE=/some/folder           made with `pip install --no-deps --target /some/folder streamrec==...`
+    BENCH_RELEASE=/some/folder           where `pip install --no-deps --target` has put the other release
 """
 
 import asyncio
@@ -76,7 +76,7 @@ def shares(report, scale):
 
 
 def shuffled(report, scale):
-    """A pass fills only a few windows, so the files are also read several times in one, as a longer source."""
+    """The files fill only a few windows, so they are also read several times over, as a longer source."""
     columns = "workload", "in order", "shuffled", "share", "target", ""
     report.table("Records a second", *columns, first_width=34)
     for name, job in prepare(_WORKLOADS, scale).items():

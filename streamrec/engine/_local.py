@@ -138,7 +138,7 @@ def load_small(splits: Sequence[Split], options: Options, wait: bool) -> list[li
 
 
 def as_group(splits: list[Split], loaded: list[list[Frames] | None]) -> Group | None:
-    """What `load_small` gave as one bundle, if the splits are all blocks of plain files, and all were read."""
+    """What `load_small` gave as one bundle, if all the splits are plain blocks and were read."""
     frames = [each[0] for each in loaded if each]
     if len(frames) < len(splits) or not all(_is_plain_block(split) for split in splits):
         return None
