@@ -141,7 +141,7 @@ class Bundle:
 
 
 @dataclass(slots=True)
-class Group(Bundle):
+class LoadedBlocks(Bundle):
     """Whole blocks of a shuffle that were loaded together, with their `frames`.
 
     It has no `progress`. A window takes hundreds of blocks, and needs the steps of only a few of them.

@@ -20,15 +20,17 @@ import numpy as np
 from streamrec import _kernel
 from streamrec._errors import Error
 from streamrec._options import Options
-from streamrec.engine._bundle import Group
+from streamrec.engine._bundle import LoadedBlocks
 from streamrec.plan._place import Place
 from streamrec.plan._probe import before_last_frame
 from streamrec.plan._split import Split
 from streamrec.records._codecs import PLAIN
 from streamrec.records._frames import Frames, Position, Signal
-from streamrec.records._header import FOOTER_SIZE, payload_length
+from streamrec.records._header import FOOTER_SIZE, HEADER_SIZE, payload_length
 from streamrec.records._index import Index
 from streamrec.records._reader import FrameReader
+from streamrec.storage._cache import Copy
+from streamrec.storage._cached import CachedRanges
 from streamrec.storage._files import WITNESS_BYTES, Descriptor, Witness
 
 _LARGEST_SMALL_FILE = 256 << 10
@@ -92,6 +94,32 @@ class LocalFile:
         return [Frames(buffers, spans, footers, first)] if rows else [], (size, mtime)
 
 
+class CachedFile(LocalFile):
+    """The cache's copy of a plain file on slow storage. Its frames' checksums show what is missing there."""
+
+    def __init__(self, split: Split, options: Options, cached: CachedRanges, copy: Copy) -> None:
+        super().__init__(split, options)
+        self.descriptor = Descriptor(copy.path, is_local=True)
+        self.index, self.status = None, (copy.size, 0.0)
+        self._cached, self._base = cached, copy.data_start
+
+    def open(self) -> None:
+        head = bytearray(HEADER_SIZE)
+        if self._cached.read_cached(0, memoryview(head)) and payload_length(head) is not None:
+            self.is_plain = self._options.compression in ("auto", PLAIN)
+            self.descriptor.open()
+
+    def load(self, start: int, end: int, guess: bool, wait: bool) -> tuple[list[Frames], tuple[int, float]]:
+        base = self._base
+        buffers, spans, footers, ((rows, first, *_),) = self.descriptor.use(
+            lambda fd: _read_ranges(
+                [(fd, base + start, base + end, base + self.size, guess)], self._options, wait
+            )
+        )
+        footers[:, 0] -= base
+        return [Frames(buffers, spans, footers, first - base)] if rows else [], self.status
+
+
 def is_small(split: Split, options: Options) -> bool:
     """Whether a local split can be loaded whole, along with others."""
     if split.index is not None:
@@ -137,13 +165,15 @@ def load_small(splits: Sequence[Split], options: Options, wait: bool) -> list[li
     return results
 
 
-def as_group(splits: list[Split], loaded: list[list[Frames] | None]) -> Group | None:
+def as_blocks(splits: list[Split], loaded: list[list[Frames] | None]) -> LoadedBlocks | None:
     """What `load_small` gave as one bundle, if all the splits are plain blocks and were read."""
     frames = [each[0] for each in loaded if each]
     if len(frames) < len(splits) or not all(_is_plain_block(split) for split in splits):
         return None
     spans = np.concatenate([each.spans for each in frames])
-    return Group(frames[0].buffers, spans, [], splits, frames, sum([split.size or 0 for split in splits]))
+    return LoadedBlocks(
+        frames[0].buffers, spans, [], splits, frames, sum([split.size or 0 for split in splits])
+    )
 
 
 def _is_plain_block(split: Split) -> bool:

@@ -21,7 +21,7 @@ import anyio
 
 from streamrec._stats import StageName
 from streamrec.engine._bundle import FLUSH, Bundle
-from streamrec.engine._local import as_group, is_small, load_small
+from streamrec.engine._local import as_blocks, is_small, load_small
 from streamrec.engine._scheduler import Condition, Scheduler, Task
 from streamrec.engine._split_reader import SplitReader
 from streamrec.plan._place import Place
@@ -264,9 +264,9 @@ class Reader:
                 except OSError:
                     pass  # Each split meets it again, and retries it.
                 queue.release(size)
-                if self.options.shuffle and (group := as_group(splits, loaded)):
+                if self.options.shuffle and (blocks := as_blocks(splits, loaded)):
                     self.stats.stored_bytes_read += size
-                    queue.put(group)
+                    queue.put(blocks)
                     return
             for number, split in enumerate(splits):
                 frames, loaded[number] = loaded[number], None

@@ -21,7 +21,7 @@ from streamrec._errors import CursorError, DataLossError, Error, LimitError, Tru
 from streamrec._stats import StageName
 from streamrec._threads import io_pool
 from streamrec.engine._bundle import Bundle
-from streamrec.engine._local import LocalFile
+from streamrec.engine._local import CachedFile, LocalFile
 from streamrec.engine._scheduler import URGENT, Task
 from streamrec.plan._place import Place
 from streamrec.plan._probe import before_last_frame, frame_reader, read_seal
@@ -30,6 +30,7 @@ from streamrec.records._codecs import PLAIN
 from streamrec.records._frames import Frames, Signal, Skip
 from streamrec.records._index import Index, load_index
 from streamrec.records._reader import FrameReader
+from streamrec.storage._cached import CachedInput
 from streamrec.storage._input import Input
 from streamrec.storage._retry import FileChanged, StorageTimeout, within
 
@@ -81,7 +82,7 @@ class SplitReader:
         try:
             while not self._is_over:
                 if is_local and self._place.offset >= self._next_ranges and not self._must_walk:
-                    await self._load_ranges()
+                    await self._load_ranges(LocalFile(self._split, self._options))
                 if not self._is_over:
                     await self._read_in_steps(is_local)
         except OSError as error:
@@ -165,10 +166,9 @@ class SplitReader:
 
     # Loading in ranges.
 
-    async def _load_ranges(self) -> None:
+    async def _load_ranges(self, file: LocalFile) -> None:
         """Go on for as long as nothing is unusual."""
         scheduler, split = self._scheduler, self._split
-        file = LocalFile(split, self._options)
         scheduler.open_files.add(file.descriptor)
         try:
             await scheduler.run("storage", self._queue.priority, file.open)
@@ -177,6 +177,7 @@ class SplitReader:
                 and file.index is None
                 and file.status[0] >= _LEAST_INDEXED
                 and not split.is_appended
+                and not isinstance(file, CachedFile)
             ):
                 await self._find_index()
                 file.index = self._index if self._index is not None and self._index.seekable else None
@@ -190,6 +191,13 @@ class SplitReader:
             scheduler.open_files.discard(file.descriptor)
             file.descriptor.close()
         self._next_ranges = self._place.offset + self._options.buffer_size if file.is_plain else math.inf
+
+    async def _load_cached(self, source: CachedInput) -> None:
+        """Take what the cache has of a large file, as if it were local."""
+        split, options, copy = self._split, self._options, source.cached.copy
+        is_large = (split.size or 0) > options.buffer_size
+        if copy is not None and is_large and options.verify and not (self._next_ranges or self._must_walk):
+            await self._load_ranges(CachedFile(split, options, source.cached, copy))
 
     async def _take_ranges(self, file: LocalFile) -> None:
         queue, split = self._queue, self._split
@@ -252,6 +260,8 @@ class SplitReader:
         )  # No file is opened while there is no room for what it holds.
         source = await self._scheduler.on_loop(reader.open_input, split, self._suspect is not None)
         try:
+            if isinstance(source, CachedInput):
+                await self._load_cached(source)
             frames = self._frame_reader(source)
             while not self._is_over:
                 was_walking = self._must_walk

@@ -18,7 +18,7 @@ from streamrec import _kernel
 from streamrec._errors import CursorError, Error
 from streamrec._kernel import Footers
 from streamrec.decode._decoder import Decoder
-from streamrec.engine._bundle import Bundle, Group
+from streamrec.engine._bundle import Bundle, LoadedBlocks
 from streamrec.engine._decode import without_misfits
 from streamrec.engine._reader import Reader
 from streamrec.engine._scheduler import DECODING, Scheduler
@@ -38,7 +38,7 @@ _NO_ROWS = range(0)
 class _Window:
     """Where the rows of a permuted window came from."""
 
-    runs: list[Progress | tuple[Group, int]]
+    runs: list[Progress | tuple[LoadedBlocks, int]]
     firsts: NDArray[np.int64]  # Of each run, among the rows before they were permuted.
     order: NDArray[np.int64]
     sizes: NDArray[np.int64]  # The bytes before each permuted row, and after the last.
@@ -130,7 +130,7 @@ class _Track:
         """
         while quota > 0 and not self.is_done:
             bundle = self._rest.pop() if self._rest else await anext(self._bundles)
-            if isinstance(bundle, Group):
+            if isinstance(bundle, LoadedBlocks):
                 count, has_tiny = len(bundle), bundle.spans[:, 2].min() + FRAME_OVERHEAD < _LEAST_ROW_BYTES
                 filled = int(_row_bytes(bundle).sum()) if has_tiny else bundle.nbytes
                 if screen is not None or filled >= quota or count >= room:
@@ -271,12 +271,12 @@ def _permute(
     return Bundle(joined.buffers, spans, [Draw.of(window, range(rows))] if rows else []), window
 
 
-def _runs_of(gathered: list[Bundle]) -> tuple[list[Progress | tuple[Group, int]], list[Footers]]:
+def _runs_of(gathered: list[Bundle]) -> tuple[list[Progress | tuple[LoadedBlocks, int]], list[Footers]]:
     """The runs of records, and the footers of each."""
-    runs: list[Progress | tuple[Group, int]] = []
+    runs: list[Progress | tuple[LoadedBlocks, int]] = []
     footers: list[Footers] = []
     for bundle in gathered:
-        if isinstance(bundle, Group):
+        if isinstance(bundle, LoadedBlocks):
             runs += [(bundle, number) for number in range(len(bundle.frames))]
             footers += [frames.footers for frames in bundle.frames]
         for step in bundle.progress:

@@ -2,8 +2,8 @@
 
 Each version of a file has one sparse copy, named by a hash of its location and version, so a stale copy is
 never found. A copy starts with a table that has a checksum for each piece, and the pieces follow at their own
-offsets. Every read checks them, so a piece that is absent, half written or damaged is simply a miss. That is
-why readers need no lock, and nothing is ever synced.
+offsets. Every read checks them, or the checksums of the records in them, so a piece that is absent, half
+written or damaged is simply a miss. That is why readers need no lock, and nothing is ever synced.
 
 Writers take a lock on the file `usage`, which holds the space that the copies take. When that would pass the
 limit, they measure the folder and remove the copies that were used longest ago. No failure here is an error.
@@ -47,10 +47,10 @@ class Copy:
         self.size = size
         self._limit = cache.size
         self._folder = os.path.join(cache.folder, _FOLDER)
-        self._path = os.path.join(self._folder, digest.hexdigest()[:40])
+        self.path = os.path.join(self._folder, digest.hexdigest()[:40])
         self._seed = int.from_bytes(digest.digest()[-4:])
         alignment = _LARGE_PAGE if size >= 16 * _LARGE_PAGE else _BLOCK
-        self._data_start = _whole_blocks(8 * -(-size // PIECE), alignment)
+        self.data_start = _whole_blocks(8 * -(-size // PIECE), alignment)
         self._is_touched = False
 
     def _entry(self, number: int, *parts: Buffer) -> int:
@@ -63,7 +63,7 @@ class Copy:
         """Fill `view` up to the first piece that is not cached, and give the number of bytes."""
         end = min(offset + len(view), self.size)
         try:
-            fd = os.open(self._path, os.O_RDONLY)
+            fd = os.open(self.path, os.O_RDONLY)
             try:
                 count = self._read_checked(fd, offset, view[: end - offset]) if offset < end else 0
                 if count and not self._is_touched:
@@ -86,7 +86,7 @@ class Copy:
         # A checksum covers a whole piece, so the ends of the outer two are read as well.
         before = bytearray(offset - first * PIECE)
         after = bytearray(min((last + 1) * PIECE, self.size) - end)
-        got = os.preadv(fd, [before, view, after], self._data_start + first * PIECE)
+        got = os.preadv(fd, [before, view, after], self.data_start + first * PIECE)
         done = 0
         for number, entry in enumerate(entries, first):
             stop = min((number + 1) * PIECE, end) - offset
@@ -111,9 +111,9 @@ class Copy:
         try:
             with self._room(_whole_blocks(len(view)) + _whole_blocks(len(table)) + _BLOCK) as has_room:
                 if has_room:
-                    fd = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600)
+                    fd = os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o600)
                     try:
-                        os.pwrite(fd, view, self._data_start + offset)
+                        os.pwrite(fd, view, self.data_start + offset)
                         os.pwrite(fd, table, 8 * first)
                     finally:
                         os.close(fd)
@@ -128,7 +128,7 @@ class Copy:
 
     def drop(self) -> None:
         with contextlib.suppress(OSError):
-            os.unlink(self._path)
+            os.unlink(self.path)
 
     @contextlib.contextmanager
     def _room(self, size: int) -> Iterator[bool]:
@@ -160,12 +160,12 @@ class Copy:
                         status = item.stat(follow_symlinks=False)
                         copies.append((status.st_mtime_ns, item.path, status.st_blocks * 512))
         used = sum(size for _, _, size in copies)
-        own = sum(size for _, path, size in copies if path == self._path)
+        own = sum(size for _, path, size in copies if path == self.path)
         if used + needed > self._limit and (own + needed <= self._limit or used > self._limit):
             for _, path, size in sorted(copies):
                 if used + needed <= self._limit * (1 - _FREED_SHARE):
                     break
-                if path != self._path or own > self._limit:
+                if path != self.path or own > self._limit:
                     with contextlib.suppress(FileNotFoundError):
                         os.unlink(path)
                     used -= size

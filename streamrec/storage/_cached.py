@@ -22,13 +22,13 @@ class CachedRanges(Ranges):
         super().__init__(origin.path)
         self.version = version
         self._origin = origin
-        self._copy: Copy | None = copy
+        self.copy: Copy | None = copy
         self._is_suspect = fresh
         self._has_served = False
 
     def read_cached(self, offset: int, view: memoryview) -> int | None:
         """As many bytes as the copy has from `offset` on, 0 at the end, or None. It sends no request."""
-        copy = self._copy
+        copy = self.copy
         if copy is None or self._is_suspect:
             return None
         if offset >= copy.size:
@@ -38,7 +38,7 @@ class CachedRanges(Ranges):
         return count or None
 
     def read(self, offset: int, size: int) -> Buffer:
-        copy = self._copy
+        copy = self.copy
         if copy is None:
             return self._origin.read(offset, size)
         if self._is_suspect:
@@ -60,7 +60,7 @@ class CachedRanges(Ranges):
         elif self._has_served:
             raise FileChanged.at(self.path)
         else:
-            self._copy = None  # It has changed since it was listed, and is read as it is now.
+            self.copy = None  # It has changed since it was listed, and is read as it is now.
         if len(fetched) <= offset - start:  # A server may send less than was asked for.
             return self._origin.read(offset, size)
         return fetched[offset - start : offset - start + size]
@@ -79,12 +79,12 @@ class CachedInput(RangesInput):
         self, ranges: CachedRanges, size: int, policy: Policy, **buffering: Unpack[Buffering]
     ) -> None:
         super().__init__(ranges, size, policy, **buffering)
-        self._cached = ranges
+        self.cached = ranges
 
     def readinto(self, view: Buffer) -> int | None:
         if self._held or self._scope or self._at_end():
             return super().readinto(view)
-        count = self._cached.read_cached(self.position, memoryview(view).cast("B"))
+        count = self.cached.read_cached(self.position, memoryview(view).cast("B"))
         if count:
             self.seek(self.position + count)
         return count

@@ -13,6 +13,7 @@ import time
 import pytest
 
 import streamrec as sr
+from streamrec.engine._local import CachedFile
 from streamrec.storage import _cache, _disk
 from streamrec.storage._cache import PIECE, Copy
 from streamrec.storage._retry import FileChanged
@@ -85,13 +86,17 @@ def test_an_object_that_is_replaced_is_fetched_again_and_never_mixed(bucket, tmp
 
 
 @pytest.mark.parametrize("damage", ["data", "table", "cut", "zeros", "swapped", "usage"])
-def test_a_damaged_entry_is_fetched_again_even_if_records_are_not_verified(bucket, tmp_path, damage):
+@pytest.mark.parametrize("options", [{"verify": False}, {"buffer_size": 100_000}])
+def test_a_damaged_entry_is_fetched_again(bucket, tmp_path, damage, options):
+    if damage == "table" and "verify" not in options:
+        damage = "first entry"  # Where the records' checksums are verified, the other entries are not needed.
     bucket.objects |= {"out/a": DATA, "out/b": frames(PAYLOADS[::-1])}
     expected = payloads(bucket.url, cache_dir=tmp_path)
     path, other = copies(tmp_path)
     stored = bytearray(path.read_bytes())
-    if damage in ("data", "table"):
-        stored[{"data": 4096 + 3 * PIECE + 7, "table": 17}[damage]] ^= 1
+    flips = {"data": 4096 + 3 * PIECE + 7, "table": 17, "first entry": 1}
+    if damage in flips:
+        stored[flips[damage]] ^= 1
     others = {
         "cut": stored[:-9],
         "zeros": stored[:4096].ljust(len(stored), b"\0"),
@@ -102,8 +107,21 @@ def test_a_damaged_entry_is_fetched_again_even_if_records_are_not_verified(bucke
         path.unlink()
         path.with_name("usage").write_text("junk")
     bucket.requests.clear()
-    assert payloads(bucket.url, cache_dir=tmp_path, verify=False) == expected and downloads(bucket)
-    assert payloads(bucket.url, cache_dir=tmp_path, verify=False) == expected and not downloads(bucket)
+    assert payloads(bucket.url, cache_dir=tmp_path, **options) == expected and downloads(bucket)
+    assert payloads(bucket.url, cache_dir=tmp_path, **options) == expected and not downloads(bucket)
+
+
+def test_a_cached_file_is_loaded_in_ranges_and_resumes(bucket, tmp_path, monkeypatch):
+    bucket.objects["out/a"], loaded, load = DATA, [], CachedFile.load
+    options = {"cache_dir": tmp_path, "buffer_size": 100_000}
+    assert payloads(bucket.url, **options) == PAYLOADS
+    monkeypatch.setattr(CachedFile, "load", lambda *given: loaded.append(load(*given)) or loaded[-1])
+    with sr.read_records(bucket.url, **options) as records:
+        assert [next(records).offset for _ in range(70)] == list(range(0, 70 * 5016, 5016))
+        cursor = records.cursor
+        assert [record.data for record in records] == PAYLOADS[70:]
+    assert sum(len(each) for found, _ in loaded for each in found) >= len(PAYLOADS)
+    assert payloads(bucket.url, resume=cursor, **options) == PAYLOADS[70:]
 
 
 def test_bytes_that_arrived_damaged_do_not_stay_in_the_cache(bucket, tmp_path):
