@@ -26,6 +26,7 @@ from streamrec.decode._columns import (
     with_nulls,
 )
 from streamrec.decode._convert import as_lists, as_mapping, viewed_fields
+from streamrec.decode._encoded_images import EncodedImages
 
 
 def encode_examples(columns: Any, *, sequence: Any = None) -> Bytes:
@@ -155,7 +156,7 @@ def _feature(name: str, column: Column) -> Written:
         values = values.values
     if isinstance(values, Masked):
         raise TypeError("a feature of an Example is one flat list, so it cannot hold a null among its values")
-    if isinstance(values, Ragged):
+    if isinstance(values, Ragged | EncodedImages):
         raise TypeError(
             f"a feature of an Example is one flat list, so it cannot hold {describe_column(column)}"
         )

@@ -128,7 +128,7 @@ class ColumnReader:
                 if steps is not None and number > self.first:
                     self._check_steps(steps, parsed.step_splits[number], feature.name)
                 stored.append(feature.cells(parsed, number))
-            built = self.spec._build(*stored)
+            built: Any = self.spec._build(*stored)
         except BadCell as bad:
             row = bad.cell if steps is None else cell_of(steps, bad.cell)
             where = label(self.name, self._stepped, -1 if steps is None else bad.cell - int(steps[row]))

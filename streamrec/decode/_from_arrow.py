@@ -84,7 +84,7 @@ def _owned(column: Column) -> Column:
         return Arrays((array.copy() for array in column), column.dtype)
     if isinstance(column, Bytes):
         return column._view(tuple(buffer.copy() for buffer in column._buffers), column._spans, column.shape)
-    return column if column.flags.writeable else column.copy()
+    return column.copy() if isinstance(column, np.ndarray) and not column.flags.writeable else column
 
 
 def _view(value: Any) -> Column:

@@ -120,7 +120,7 @@ def _random_window(height: int, width: int, seed: int) -> Window:
 
 def _checked_dtype(dtype: Any) -> str:
     try:
-        name = np.dtype(dtype).name
+        name: str = np.dtype(dtype).name
     except (TypeError, ValueError, SyntaxError):
         name = ""
     if name not in ("uint8", "uint16", "float32"):

@@ -46,7 +46,7 @@ class Header(NamedTuple):
 def read_header(file: memoryview) -> Header:
     """Raises BrokenImage."""
     try:
-        if file[:3] == b"\xff\xd8\xff":
+        if bytes(file[:3]) == b"\xff\xd8\xff":
             header = _jpeg_header(file)
         elif file[:8] == _PNG_SIGNATURE:
             header = _png_header(file)
@@ -68,7 +68,7 @@ def _jpeg_header(file: memoryview) -> Header:
         if marker in _FRAME_MARKERS and frame is None:
             frame = struct.unpack_from(">BHHB", file, start)
             density = _MOST_JPEG_PIXELS_A_BYTE if marker < _FIRST_ARITHMETIC_MARKER else math.inf
-        elif marker == _ADOBE_MARKER and file[start : start + 5] == b"Adobe":
+        elif marker == _ADOBE_MARKER and bytes(file[start : start + 5]) == b"Adobe":
             is_inverted = True
     if frame is None:
         raise BrokenImage("the JPEG does not state its size")

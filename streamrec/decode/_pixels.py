@@ -94,7 +94,7 @@ def decode_images(
     if not works:
         return dict(columns), []
     limit = max(MAX_BATCH_PIXEL_BYTES, memory_limit)
-    if (is_past := sum(work.running_bytes() for work in works) > limit).any():
+    if (is_past := np.sum([work.running_bytes() for work in works], axis=0) > limit).any():
         row = int(is_past.argmax())
         reason = (
             f"the pixels of one batch would take more than the limit of {limit} bytes;"
@@ -175,7 +175,8 @@ class _Work:
             else:
                 whole = np.empty(self._stored_shape(number), self._dtype)
                 decode_file(file, header, whole)
-                _kernel.resize(whole, *spec._window(*size, self._seeds[number]), out)
+                window = spec._window(header.height, header.width, self._seeds[number])
+                _kernel.resize(whole, *window, out)
         except BrokenImage as failure:
             self.failures[number] = BrokenImage(failure.reason, failure.limit)  # Without the frames it holds.
 

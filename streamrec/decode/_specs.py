@@ -144,9 +144,10 @@ class Spec:
 
     def _arguments(self) -> dict[str, Any]:
         """The arguments that make this spec, without those that have their default."""
+        kind: type = type(self)
         given = {
             name: value
-            for name, default in parameters(type(self)).items()
+            for name, default in parameters(kind).items()
             if (value := getattr(self, name)) != default
         }
         return given if self.item is None else {**given, "dtype": self.item}
@@ -168,8 +169,9 @@ class Spec:
         return hash((type(self).__name__, self.dtype, getattr(self, "shape", None)))
 
     def __repr__(self) -> str:
+        kind: type = type(self)
         given, shown, in_order = self._arguments(), [], True
-        for number, (name, default) in enumerate(parameters(type(self)).items()):
+        for number, (name, default) in enumerate(parameters(kind).items()):
             in_order = in_order and name in given and (number < 2 or default is REQUIRED)
             if name in given:
                 is_name = isinstance(given[name], str) and name != "default"
@@ -179,7 +181,7 @@ class Spec:
 
 
 @functools.cache
-def parameters(kind: type[Spec]) -> dict[str, Any]:
+def parameters(kind: type) -> dict[str, Any]:
     """The names that a kind of spec takes, each with its default or `REQUIRED`."""
     return {name: parameter.default for name, parameter in inspect.signature(kind).parameters.items()}
 
