@@ -10,7 +10,7 @@ import dataclasses
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -127,44 +127,34 @@ class Pack(Stage):
         return splits[starts]
 
     def _pack(self, run: Run, splits: NDArray[np.int64], bounds: NDArray[np.int64]) -> Rows:
-        # A segment is the part of one document that lies in one row.
-        inner = splits[splits.searchsorted(bounds[0]) : splits.searchsorted(bounds[-1])]
-        edges = np.union1d(inner, bounds)
-        starts, lengths = edges[:-1], np.diff(edges)
-        rows = bounds.searchsorted(starts, "right") - 1
-        ids = np.arange(1, len(starts) + 1) - edges.searchsorted(bounds)[rows]
-        # Each row ends with a segment of padding, which is mostly empty.
-        padding = self.length - np.diff(bounds)
-        with_padding = partial(np.insert, obj=edges.searchsorted(bounds[1:]))
-        sizes = with_padding(lengths, values=padding)
+        count, wholes = len(bounds) - 1, [cast("Any", piece.whole) for piece in run.pieces]
+        starts, sizes, ids = _segments(splits, bounds, self.length)
+        is_padding = ids == 0
 
-        def gathered(arrays: list[Any], which: NDArray[np.int64], firsts: NDArray[np.int64]) -> NDArray[Any]:
-            model = next((array for array in arrays if not is_untyped(array)), arrays[0])
-            for array in arrays:
-                if len(array) and describe_column(array) != describe_column(model):
-                    raise ValueError(
-                        f"pack: cannot join {describe_column(model)} and {describe_column(array)}"
-                    )
-            zeros = np.zeros((max(1, padding.max()), *model.shape[1:]), model.dtype)
-            spans = [with_padding(which, values=len(arrays)), with_padding(firsts, values=0), sizes]
-            item = zeros[:1].nbytes
-            data, _ = _kernel.gather(
-                list(map(as_bytes, [*arrays, zeros])), np.stack(spans, 1) * (1, item, item)
-            )
-            return data.view(model.dtype).reshape(len(padding), self.length, *model.shape[1:])
+        def gathered(arrays: list[Any], which: Any, firsts: Any) -> NDArray[Any]:
+            """Each segment is copied from the array that `which` numbers. Padding is copied from zeros."""
+            model = _model_of(arrays)
+            zeros = np.zeros((max(1, sizes[is_padding].max()), *model.shape[1:]), model.dtype)
+            spans = np.empty((len(sizes), 3), np.int64)
+            spans[:, 0], spans[:, 1], spans[:, 2] = which, firsts, sizes
+            spans[is_padding, :2] = len(arrays), 0
+            spans[:, 1:] *= zeros[:1].nbytes
+            data, _ = _kernel.gather(list(map(as_bytes, [*arrays, zeros])), spans)
+            return data.view(model.dtype).reshape(count, self.length, *model.shape[1:])
 
-        wholes: list[Any] = [piece.whole for piece in run.pieces]
         piece_starts = splits[splits_of([piece.stop - piece.start for piece in run.pieces])[:-1]]
-        own_starts = np.array([piece.whole[self.names[0]].row_splits[piece.start] for piece in run.pieces])  # type: ignore[union-attr]
+        own_starts = [w[self.names[0]].row_splits[p.start] for w, p in zip(wholes, run.pieces, strict=True)]
         which = piece_starts.searchsorted(starts, "right") - 1
         firsts = starts + (own_starts - piece_starts)[which]
         columns: Columns = {
             name: gathered([whole[name].values for whole in wholes], which, firsts) for name in self.names
         }
-        ids = with_padding(ids, values=0).astype(np.int32)
-        columns["segment_ids"] = np.repeat(ids, sizes).reshape(len(padding), self.length)
-        nowhere = np.zeros_like(which)
-        columns["positions"] = gathered([np.arange(lengths.max(), dtype=np.int32)], nowhere, nowhere)
+        # Copying from a table with a run of each id is several times as fast as `np.repeat`.
+        longest = np.zeros(ids.max() + 1, np.int64)
+        np.maximum.at(longest, ids, sizes)
+        table = np.arange(len(longest), dtype=np.int32).repeat(longest)
+        columns["segment_ids"] = gathered([table], 0, splits_of(longest)[ids])
+        columns["positions"] = gathered([np.arange(longest.max(), dtype=np.int32)], 0, 0)
         # A skip goes before the row that reaches into the document behind it.
         reached = splits.searchsorted(bounds)
         skips = [
@@ -172,7 +162,37 @@ class Pack(Stage):
             for document, skip in run.skips
             if reached[0] <= document < reached[-1]
         ]
-        return Rows(columns, len(padding), partial(_position_after, run.trace, splits, bounds), skips)
+        return Rows(columns, count, partial(_position_after, run.trace, splits, bounds), skips)
+
+
+def _segments(splits: NDArray[np.int64], bounds: NDArray[np.int64], length: int) -> tuple[Any, Any, Any]:
+    """The start, size and id of each segment, which is the part of one document that lies in one row.
+
+    Each row ends with a segment of padding, whose id is 0 and which is mostly empty.
+    """
+    inner = splits[splits.searchsorted(bounds[0]) : splits.searchsorted(bounds[-1])]
+    edges = np.sort(np.concatenate([inner, bounds]))
+    edges = edges[np.append(True, edges[1:] != edges[:-1])]
+    rows, numbers = bounds.searchsorted(edges[:-1], "right") - 1, np.arange(len(edges) - 1)
+    firsts = edges.searchsorted(bounds)  # The number of each row's first segment.
+    starts, sizes, ids = np.zeros((3, len(numbers) + len(bounds) - 1), np.int64)
+    places = numbers + rows
+    starts[places], sizes[places], ids[places] = (
+        edges[:-1],
+        edges[1:] - edges[:-1],
+        numbers + 1 - firsts[rows],
+    )
+    sizes[ids == 0] = length - (bounds[1:] - bounds[:-1])
+    return starts, sizes, ids
+
+
+def _model_of(arrays: list[NDArray[Any]]) -> NDArray[Any]:
+    """The array whose type all the others have, unless they are empty."""
+    model = next((array for array in arrays if not is_untyped(array)), arrays[0])
+    for array in arrays:
+        if len(array) and (array.dtype, array.shape[1:]) != (model.dtype, model.shape[1:]):
+            raise ValueError(f"pack: cannot join {describe_column(model)} and {describe_column(array)}")
+    return model
 
 
 def _behind_documents(trace: Trace, inherited: int, count: int) -> GroupPosition:
