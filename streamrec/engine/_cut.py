@@ -47,6 +47,9 @@ class Pace:
         self._growth = self._seconds_a_byte = 0.0
         self.is_erratic = False  # Whether the size of one batch's result says little about the next.
 
+    def keep_results_under(self, nbytes: int) -> None:
+        self._most_bytes = min(self._most_bytes, nbytes)
+
     def expected_bytes(self, rows: int, nbytes: int) -> int:
         """What so many records, of so many bytes, will decode to."""
         if self._row_bytes is None:

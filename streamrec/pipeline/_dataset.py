@@ -7,7 +7,7 @@ import hashlib
 import math
 import numbers
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from functools import partial
 from typing import Any
 
@@ -198,6 +198,8 @@ def mix(datasets: Iterable[Dataset], weights: Iterable[float] | None = None) -> 
     When one of them ends, the others go on, so each row comes once. With `repeat=True`, each starts again by
     itself, and the proportions hold for ever. A dataset of weight 0 is left out.
     """
+    if isinstance(datasets, Mapping | Set) or isinstance(weights, Mapping | Set):
+        raise TypeError("give the datasets as one list, and their weights as another in the same order")
     given = list(datasets) if isinstance(datasets, Iterable) else None
     if given is None or not all(isinstance(each, Dataset) for each in given):
         raise TypeError("datasets must be a list of what sr.dataset returns")

@@ -25,13 +25,17 @@ def count_batches(source: Source | Stage, options: Options, resume: Bookmark | N
         options.follow
         or options.on_error != "raise"
         or options.offset
-        or getattr(resume and resume.state, "past", ())
+        or (resume is not None and getattr(resume.state, "past", ()))
     ):
         return None
     rows = None
     with contextlib.suppress(OSError, Error):  # The read itself will say what is wrong.
         rows = _rows(source, options)
-    if rows is None or (options.repeat is True and options.limit is None):
+    if options.repeat is True and options.limit is None:
+        return None
+    if rows is None and options.repeat is True:
+        rows = 1  # Any number above 0 will reach the limit.
+    if rows is None:
         return None
     records, passed = (resume.records, resume.passed) if resume else (0, 0)
     passed += max(0, options.skip - passed - records)

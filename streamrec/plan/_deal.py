@@ -101,7 +101,7 @@ class Dealer:
         weights = [sum(split.size or self._total for split in track) + 1 for track in tracks]
         return Hand([blocks, *tracks], [blocks.count_from(0)[1] + 1, *weights], forward)
 
-    def left(self, pool: Pool, hands: list[Hand], states: list[Sequence[ListingState]]) -> Pool:
+    def left(self, pool: Pool, hands: list[Hand], states: Sequence[Sequence[ListingState]]) -> Pool:
         """What remains of a pool once the tracks of each hand have come to their states."""
         is_left = np.zeros(len(pool.order), bool)
         forward: list[Split] = []

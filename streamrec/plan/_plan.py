@@ -49,7 +49,10 @@ class Bookmark(NamedTuple):
         if self.state.TAKEN_FROM != kind.TAKEN_FROM:
             raise CursorError(f"the cursor comes from {self.state.TAKEN_FROM}, and this is {kind.TAKEN_FROM}")
         if found := differences(self.identity, identity, "and is now {}"):
-            raise CursorError(f"the cursor belongs to another read: {found}")
+            counts = {str(each.get("shard")).partition(" of ")[2] for each in (self.identity, identity)}
+            can_merge = len(counts) > 1 and kind.KIND != "ledger"
+            hint = ". To change the number of shards, resume from Cursor.merge of all their cursors"
+            raise CursorError(f"the cursor belongs to another read: {found}{hint * can_merge}")
         if self.state.KIND != kind.KIND:
             raise CursorError("the cursor is damaged: its kind does not fit its read")
         return cast("_S", self.state)

@@ -21,13 +21,13 @@ _T = TypeVar("_T")
 _Load = Callable[[Scheduler, Plan], AsyncIterator[Bundle]]
 
 # A shard that is dealt nothing in one shuffled epoch may still get something in the next.
-_MOST_EMPTY_EPOCHS = 64
+MOST_EMPTY_EPOCHS = 64
 
 
 async def epochs(scheduler: Scheduler, plan: EpochsPlan, load: _Load) -> AsyncIterator[Bundle]:
     """Give the bundles that `load` reads for each leg. A bundle that begins the leg comes before them."""
     start, to_skip, empty = plan.start_position, plan.to_skip, 0
-    while plan.has_epoch(start.epoch) and empty < _MOST_EMPTY_EPOCHS:
+    while plan.has_epoch(start.epoch) and empty < MOST_EMPTY_EPOCHS:
         empty += plan.options.repeat is True
         for leg, position, rows in await scheduler.on_loop(io_pool.run, plan.legs, start):
             yield Bundle.of(Progress(None, position))  # type: ignore[arg-type]

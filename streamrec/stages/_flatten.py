@@ -21,7 +21,7 @@ from streamrec.engine._scheduler import DECODING, TRANSFORMING
 from streamrec.plan._positions import Position
 from streamrec.plan._seeds import derived_seed, permutation
 from streamrec.stages._columns import bytes_before, joined, picked, running_bytes
-from streamrec.stages._groups import Group, Groups
+from streamrec.stages._groups import Drought, Group, Groups
 from streamrec.stages._rows import Columns, Context, Rows, Skips, Stage
 
 # Cursors count on these.
@@ -59,19 +59,22 @@ class Flatten(Stage):
         skips: Skips = []
 
         async def prepare() -> tuple[Group, _Episodes] | None:
-            group = await anext(each, None)
-            return group and (
-                group,
-                await scheduler.run("shuffle", DECODING, self._join, group, context.depth),
-            )
+            if (group := await anext(each, None)) is None:
+                return None
+            return group, await scheduler.run("shuffle", DECODING, self._join, group, context.depth)
 
         async def calls() -> AsyncIterator[tuple[Callable[[], Rows], int]]:
             nonlocal skips
             coming = scheduler.spawn(prepare())
+            drought = Drought(options, f"flatten: no row has had a step under {self.prefix!r}")
             while prepared := await coming:
                 (group, episodes), coming = prepared, scheduler.spawn(prepare())
                 skips += group.skips
                 wanted = group.wanted(episodes.splits.item(-1))
+                if wanted:
+                    drought.end()
+                else:
+                    drought.go_on(group.start.size, group.start.after)
                 size = max(1, context.task_bytes // episodes.row_bytes)
                 for first in range(0, len(wanted), size):
                     steps = wanted[first : first + size]

@@ -19,11 +19,12 @@ from streamrec._errors import CursorError
 from streamrec._options import Options
 from streamrec._stats import Stats
 from streamrec.engine._scheduler import Scheduler
-from streamrec.plan._positions import GroupPosition, Position, Tail, expected, inputs_of, share_of
-from streamrec.stages._epochs import apart
+from streamrec.plan._positions import GroupPosition, Position, Tail, epochs_in, expected, inputs_of, share_of
+from streamrec.stages._epochs import MOST_EMPTY_EPOCHS, apart
 from streamrec.stages._rows import Columns, Context, Feed, Piece, Rows, Run, Skips, Stage, Trace
 
 CHANGED = "the rows at the cursor's position have changed: the files, the decoder or a map's function differ"
+_MANY_ROWS = 100_000
 
 
 @dataclass(slots=True)
@@ -58,6 +59,27 @@ def _position_in_group(start: GroupPosition, rows: int, first: int, count: int) 
     return GroupPosition(
         start.input, start.number, start.inherited, start.size, rows, first + count, start.after
     )
+
+
+class Drought:
+    """Notices a stage that makes nothing of its input. With `repeat=True` it would wait for ever."""
+
+    def __init__(self, options: Options, cause: str) -> None:
+        self._is_endless, self._cause = options.repeat is True, cause
+        self._since: dict[tuple[int, ...], int] = {}  # The epoch of each dataset when it began.
+        self._rows = 0
+
+    def end(self) -> None:
+        self._since, self._rows = {}, 0
+
+    def go_on(self, rows: int, position: Position) -> None:
+        """So many more rows of the input, up to `position`, have given nothing."""
+        now = {path: epoch or 0 for path, epoch in epochs_in(position)}
+        self._rows += rows
+        whole = min(epoch - self._since.setdefault(path, epoch) for path, epoch in now.items()) - 1
+        # A small shard may just have been unlucky in what it was dealt.
+        if self._is_endless and whole >= (1 if self._rows >= _MANY_ROWS else MOST_EMPTY_EPOCHS):
+            raise ValueError(f"{self._cause} in a whole epoch, so repeat=True would never give another row")
 
 
 def starting_at(context: Context, position: Position) -> GroupPosition:

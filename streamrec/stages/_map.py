@@ -12,7 +12,7 @@ from streamrec.engine._scheduler import TRANSFORMING
 from streamrec.plan._positions import Position
 from streamrec.plan._seeds import batch_seed, derived_seed
 from streamrec.stages._columns import joined, released, running_bytes
-from streamrec.stages._groups import Group, Groups
+from streamrec.stages._groups import Drought, Group, Groups
 from streamrec.stages._rows import Context, Piece, Rows, Skips, Stage
 
 # The function's batches do not depend on any option, so neither do its results.
@@ -38,20 +38,25 @@ class Map(Stage):
         groups = Groups(self.source, context, position, running_bytes)
         expected = scheduler.result_limit // context.options.workers  # Until a result has been seen.
 
-        async def calls() -> AsyncIterator[tuple[Callable[[], tuple[Rows, int]], int]]:
+        async def calls() -> AsyncIterator[tuple[Callable[[], tuple[Rows, int, int]], int]]:
             async for group in groups.each(self.most_rows, _MOST_BYTES):
                 yield partial(self._apply, group, context.depth), expected
 
         skips: Skips = []
+        drought = Drought(context.options, "map: the function has kept no row")
         async for task in scheduler.in_order("transform", TRANSFORMING, calls()):
-            rows, expected = await task
+            rows, size, expected = await task
             skips += rows.skips
             if rows.count:
                 rows.skips, skips = skips, []
+                drought.end()
                 yield rows
+            else:
+                drought.go_on(size, rows.trace(0))
         yield groups.last(skips)
 
-    def _apply(self, group: Group, depth: int) -> tuple[Rows, int]:
+    def _apply(self, group: Group, depth: int) -> tuple[Rows, int, int]:
+        """The result, the number of rows that went into it, and the bytes that it took."""
         seed = batch_seed(derived_seed(group.options, "map", depth), group.start.number)
         batch = Batch(joined(group.pieces), group.start.size, seed=seed)
         group.pieces.clear()
@@ -60,4 +65,5 @@ class Map(Stage):
         wanted = group.wanted(result.num_rows)
         columns = released(Piece(dict(result), wanted.start, wanted.stop).columns(), held)
         trace = group.trace(result.num_rows, wanted.start)
-        return Rows(columns, len(wanted), trace, group.skips, group.epoch), max(held, result.nbytes)
+        rows = Rows(columns, len(wanted), trace, group.skips, group.epoch)
+        return rows, group.start.size, max(held, result.nbytes)

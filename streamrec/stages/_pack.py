@@ -7,6 +7,7 @@ number of its values, so for `_groups` a document is a group, and its values are
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -22,11 +23,12 @@ from streamrec.decode._columns import Ragged, describe_column, is_untyped
 from streamrec.engine._scheduler import TRANSFORMING
 from streamrec.plan._positions import GroupPosition, Position, inputs_of
 from streamrec.stages._columns import as_bytes
-from streamrec.stages._groups import CHANGED, inherited_groups, starting_at
+from streamrec.stages._groups import CHANGED, Drought, inherited_groups, starting_at
 from streamrec.stages._rows import Columns, Context, Feed, Rows, Run, Stage, Trace
 
 ADDED_COLUMNS = ("segment_ids", "positions")
 _ADDED_BYTES = 8  # For each value.
+_MOST_INPUTS_A_TASK = 4  # Where rows come a few at a time, tasks are smaller rather than late.
 
 
 @dataclass(frozen=True)
@@ -44,9 +46,31 @@ class Pack(Stage):
         return f"{self.source.describe()}.pack({self.length}, split={self.split})"
 
     async def rows(self, context: Context, position: Position) -> AsyncIterator[Rows]:
-        start = starting_at(context, position)
+        start, batch_size = starting_at(context, position), context.options.batch_size
         before = GroupPosition(start.input, inherited=start.inherited)
         feed = Feed(self._documents(context, start), before, lambda columns, _: self._splits(columns))
+
+        drought = Drought(context.options, f"pack: no row has had a value in {self.names[0]!r}")
+
+        def rows_a_task() -> int:
+            """Equal tasks reuse one another's memory, and whole batches need no joining."""
+            size = max(1, context.task_bytes // self._row_bytes(feed.waiting[0].columns))
+            return size - size % batch_size if size > batch_size else size
+
+        async def wait_for_a_task(values: int) -> None:
+            """So many `values` are waiting already."""
+            for _ in range(_MOST_INPUTS_A_TASK):
+                if not await feed.more():
+                    return
+                rows = feed.waiting[-1]
+                if added := self._splits(rows.columns).item(-1):
+                    drought.end()
+                else:
+                    drought.go_on(rows.count, rows.trace(rows.count))
+                if (values := values + added) >= rows_a_task() * self.length:
+                    return
+                if not values and not any(each.skips for each in feed.waiting):
+                    feed.take(feed.count)
 
         async def calls() -> AsyncIterator[tuple[Callable[[], Rows], int]]:
             used = start.taken  # Values of the first waiting document.
@@ -56,25 +80,29 @@ class Pack(Stage):
                 totals = [feed.totals(number) for number in range(len(feed.waiting))]
                 splits = splits_of(np.concatenate([np.empty(0, np.int64), *map(np.diff, totals)]))
                 bounds = self._bounds(splits, used, is_last=feed.has_ended and not feed.has_failed)
+                longest = 0 if self.split else int(np.diff(splits).max(initial=0))
+                size = rows_a_task() if feed.count else 1
+                if len(bounds) > size and not feed.has_ended and longest <= self.length:
+                    bounds = bounds[: (len(bounds) - 1) // size * size + 1]
                 if len(bounds) > 1:
                     # The documents that the rows reach into, of which the last may be left unfinished.
                     reached = int(splits.searchsorted(bounds[-1]))
                     done = reached - int(splits[reached] > bounds[-1])
-                    run, row_bytes = feed.peek(reached), self._row_bytes(feed.waiting[0].columns)
+                    run, used = feed.peek(reached), int(bounds[-1] - splits[done])
+                    row_bytes = self._row_bytes(feed.waiting[0].columns)
                     feed.take(done)
-                    used, size = int(bounds[-1] - splits[done]), max(1, context.task_bytes // row_bytes)
                     for first in range(0, len(bounds) - 1, size):
                         its_bounds = bounds[first : first + size + 1]
                         yield partial(self._pack, run, splits, its_bounds), (len(its_bounds) - 1) * row_bytes
                     del run
-                if not self.split and (longest := int(np.diff(splits).max(initial=0))) > self.length:
+                if longest > self.length:
                     reason = f"pack: a document has {longest} values, and with split=False it must fit a row"
                     raise LimitError(
                         f"{reason} of {self.length}. Cut or drop it with map()", limit=self.length
                     )
                 if feed.has_ended:
                     return
-                await feed.more()
+                await wait_for_a_task(splits.item(-1) - (bounds.item(-1) if len(bounds) else used))
 
         async for task in context.scheduler.in_order("transform", TRANSFORMING, calls()):
             yield await task
@@ -111,7 +139,7 @@ class Pack(Stage):
 
     def _row_bytes(self, columns: Any) -> int:
         arrays = [columns[name].values for name in self.names]
-        return self.length * (_ADDED_BYTES + sum(array.nbytes // max(len(array), 1) for array in arrays))
+        return self.length * (_ADDED_BYTES + sum(a.itemsize * math.prod(a.shape[1:]) for a in arrays))
 
     def _bounds(self, splits: NDArray[np.int64], used: int, *, is_last: bool) -> NDArray[np.int64]:
         """Where rows start among the values, and where the last ends. A row that could grow is left out."""

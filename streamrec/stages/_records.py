@@ -71,6 +71,7 @@ class Records(Stage):
         decoding = _ReleasingDecoding(decoder, options, scheduler, keeps_images_encoded=True)
         scheduler.load_size = min(scheduler.load_size, options.buffer_size)
         pace = Pace(scheduler, options, runs_user_code=decoder._runs_user_code)
+        pace.keep_results_under(context.task_bytes)  # Each later stage holds one while it works on it.
         acceptor = Acceptor(scheduler, plan, decoding)
 
         bundles = look_at_first_records(load(scheduler, plan, decoder, acceptor), decoder, scheduler, plan)

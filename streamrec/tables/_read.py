@@ -13,6 +13,7 @@ from streamrec.decode._bytes import Bytes
 from streamrec.decode._choose import DecoderLike
 from streamrec.pipeline._batches import read_batches
 from streamrec.pipeline._payloads import PayloadStream
+from streamrec.pipeline._source_stream import HasStage, records_of
 
 if TYPE_CHECKING:
     from streamrec.decode._infer import Survey
@@ -30,7 +31,7 @@ def read_table(source: object, decoder: DecoderLike = None, **options: Any) -> A
 
     `source`, `decoder` and `options` are those of `read_batches`. With no decoder, a first pass over the
     records finds one as `infer_schema` does, so a feature that never has several values is a column of
-    scalars. A column that first appears late is kept.
+    scalars. A column that first appears late is kept. A `Dataset` is read with its own decoder.
     """
     from streamrec.decode._arrow_rows import to_table
 
@@ -38,7 +39,7 @@ def read_table(source: object, decoder: DecoderLike = None, **options: Any) -> A
     checked = Options(**options)
     _refuse_endless(checked)
     surveyed = None
-    if decoder is None:
+    if decoder is None and not isinstance(source, HasStage):
         source = checked.make_source(source).list_blocking()
         decoder, surveyed = _decoder_for(source, checked, options)
     stream = read_batches(source, decoder, **options)
@@ -71,7 +72,7 @@ def survey_records(
 
     _refuse_endless(options)
     survey = Survey(looks_inside_bytes=looks_inside_bytes)
-    with PayloadStream(options.make_source(source), options) as stream:
+    with PayloadStream(records_of(source, options), options) as stream:
         for path, payloads in stream:
             for group in _groups(payloads):
                 survey.add(group, path)
@@ -91,6 +92,8 @@ def _has_only_events(survey: Survey) -> bool:
 def _refuse_endless(options: Options) -> None:
     if options.follow and options.limit is None:
         raise ValueError("a followed source has no end: give a limit")
+    if options.repeat is True and options.limit is None:
+        raise ValueError("a read with repeat=True has no end: give a limit")
 
 
 def _decoder_of(survey: Survey) -> Any:

@@ -192,6 +192,8 @@ def test_a_cursor_of_another_dataset_is_refused(corpora):
         read(web.slice(1), resume=read(web.slice(2), batches=1, batch_size=2)[1])
     with pytest.raises(sr.CursorError, match="function differ"):
         read(web.map(dict), resume=read(web.map(without_thirds), batches=1, batch_size=2)[1])
+    with pytest.raises(sr.CursorError, match=r"resume from Cursor\.merge"):
+        read(web, shard=(0, 3), resume=read(web, shard=(0, 2), batches=1, batch_size=2)[1])
     with pytest.raises(sr.CursorError, match="needs repeat=2"):
         read(web, resume=read(web, repeat=True, batches=1, batch_size=50)[1])
 

@@ -125,6 +125,8 @@ def test_a_stream_has_no_length_where_it_would_have_to_be_read(tmp_path):
     data = sr.dataset(tmp_path, SPECS)
     counted = data.slice("0%", "100%")
     assert len(sr.read_batches(sr.mix([counted, counted]), batch_size=30)) == 7
+    endless = sr.read_batches(data.pack("tokens", 9), batch_size=30, repeat=True, limit=200, shard=(1, 2))
+    assert len(endless) == sum(1 for _ in endless) == 7
     for stream in (
         sr.read_batches(tmp_path),
         sr.read_batches(tmp_path / "absent"),
@@ -147,6 +149,7 @@ def test_wrong_arguments_are_named(data):
         (lambda: data.flatten("steps", {"a": 3}), TypeError, "range"),
         (lambda: sr.mix([data], [1, 2]), ValueError, "1 datasets and 2 weights"),
         (lambda: sr.mix([data], [-1]), ValueError, "0 or more"),
+        (lambda: sr.mix({data: 0.7}), TypeError, "weights as another"),
         (lambda: sr.mix(["path"]), TypeError, "sr.dataset"),
         (lambda: sr.read_batches(data, SPECS), TypeError, "own decoder"),
         (lambda: sr.read_batches(data, follow=True), ValueError, "follow"),

@@ -231,6 +231,19 @@ def test_repeating_nothing_ends(tmp_path):
     assert ids_of(sr.mix([data.slice(1), data]), repeat=True, limit=3) == [0, 0, 0]
 
 
+def test_a_stage_that_gives_nothing_does_not_repeat_for_ever(tmp_path):
+    write_corpus(tmp_path, [3], longest=0)
+    data = sr.dataset(tmp_path, SPECS)
+    for barren, message in [
+        (data.map(lambda batch: batch.take(batch["id"] < 0)), "kept no row"),
+        (data.flatten("tokens"), "no row has had a step"),
+        (sr.mix([data, data]).pack("tokens", 4), "no row has had a value in 'tokens'"),
+    ]:
+        assert read(barren, repeat=2)[0] == []
+        with pytest.raises(ValueError, match=message):
+            read(barren, repeat=True)
+
+
 def test_a_quarantined_file_gives_its_good_records_in_every_epoch(tmp_path):
     write_corpus(tmp_path, [6, 2])
     path = tmp_path / "part-000"
@@ -262,3 +275,14 @@ def test_ingest_takes_a_dataset_and_a_second_run_adds_nothing(tmp_path, corpus):
         for _ in range(2):
             sr.ingest_blocking(source, sr.sinks.TFRecord(out), batch_size=100)
         assert [row[column] for row in read(out, {column: sr.Fixed("int64")})[0]] == expected
+
+
+def test_a_dataset_is_read_as_a_table_and_has_its_schema_inferred(tmp_path):
+    pytest.importorskip("pyarrow", reason="needs the arrow extra")
+    write_corpus(tmp_path, [20, 9])
+    data = sr.dataset(tmp_path, SPECS).slice(3, -2)
+    for each in data, sr.mix([data, data]).pack("tokens", 4):
+        assert sr.read_table(each).to_pylist() == read(each)[0]
+    assert sr.infer_schema(data).keys() == SPECS.keys()
+    with pytest.raises(ValueError, match="no end"):
+        sr.read_table(data, repeat=True)
