@@ -55,6 +55,7 @@ bench-all: bench $(EVERYTHING) ## Every benchmark but the other peers
 	$(BIN)/python -m bench.general
 	$(BIN)/python -m bench.checkpoint
 	$(BIN)/python -m bench.training
+	$(BIN)/python -m bench.datasets
 	$(BIN)/python -m bench.shuffle_quality
 	$(BIN)/python -m bench.following
 	$(BIN)/python -m bench.ledger
