@@ -92,8 +92,6 @@ def _has_only_events(survey: Survey) -> bool:
 def _refuse_endless(options: Options) -> None:
     if options.follow and options.limit is None:
         raise ValueError("a followed source has no end: give a limit")
-    if options.repeat is True and options.limit is None:
-        raise ValueError("a read with repeat=True has no end: give a limit")
 
 
 def _decoder_of(survey: Survey) -> Any:

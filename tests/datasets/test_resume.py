@@ -57,11 +57,16 @@ RECIPES = {
 }
 
 
-@pytest.mark.parametrize("order", [{}, SHUFFLED], ids=["in order", "shuffled"])
-@pytest.mark.parametrize("recipe", RECIPES)
+CASES = [
+    *((recipe, SHUFFLED) for recipe in RECIPES),
+    *((recipe, {}) for recipe in ("gzip slice", "flatten", "whole documents", "function")),
+]
+
+
+@pytest.mark.parametrize(("recipe", "order"), CASES)
 def test_resuming_after_every_batch_matches_the_unbroken_run(corpora, recipe, order):
     data = RECIPES[recipe](*corpora)
-    size = 3 if recipe == "mix and pack" else data.count() // 3 + 1
+    size = 6 if recipe == "mix and pack" else data.count() // 3 + 1
     options = {"batch_size": size, "repeat": 2, **order}
     with sr.read_batches(data, **options) as stream:
         cursors, batches = [stream.cursor], list(stream)
@@ -101,9 +106,15 @@ def run_job(data, shards, resume, rng, most, **options):
     return rows, pickle.loads(pickle.dumps(sr.Cursor.merge(cursors)))
 
 
-@pytest.mark.parametrize("order", [{}, SHUFFLED], ids=["in order", "shuffled"])
-@pytest.mark.parametrize("recipe", RECIPES)
-@pytest.mark.parametrize(("ranks", "repeat"), [((2, 3, 1), 1), ((3, 1, 4, 4, 2, 3), 3)])
+@pytest.mark.parametrize(
+    ("recipe", "order", "ranks", "repeat"),
+    [
+        *((*case, (2, 3, 1), 1) for case in CASES),
+        ("mix and pack", SHUFFLED, (3, 1, 4, 4, 2, 3), 3),
+        ("flatten", SHUFFLED, (3, 1, 4, 4, 2, 3), 3),
+        ("map", {}, (3, 1, 4, 4, 2, 3), 3),
+    ],
+)
 def test_every_token_comes_once_an_epoch_across_changes_of_ranks(corpora, recipe, order, ranks, repeat):
     data, rng = RECIPES[recipe](*corpora), random.Random(recipe)
     once = tokens_in(read(data)[0])

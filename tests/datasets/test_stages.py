@@ -284,5 +284,3 @@ def test_a_dataset_is_read_as_a_table_and_has_its_schema_inferred(tmp_path):
     for each in data, sr.mix([data, data]).pack("tokens", 4):
         assert sr.read_table(each).to_pylist() == read(each)[0]
     assert sr.infer_schema(data).keys() == SPECS.keys()
-    with pytest.raises(ValueError, match="no end"):
-        sr.read_table(data, repeat=True)
