@@ -176,7 +176,7 @@ class _Work:
                 whole = np.empty(self._stored_shape(number), self._dtype)
                 decode_file(file, header, whole)
                 window = spec._window(header.height, header.width, self._seeds[number])
-                _kernel.resize(whole, *window, out)
+                _kernel.resize(whole, *window, out=out)
         except BrokenImage as failure:
             self.failures[number] = BrokenImage(failure.reason, failure.limit)  # Without the frames it holds.
 
