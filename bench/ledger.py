@@ -9,6 +9,7 @@ import io
 import os
 import random
 import shutil
+import subprocess
 import tempfile
 import time
 from pathlib import Path
@@ -44,7 +45,7 @@ def _write(root, numbers, name=_name, mode="wb"):
     """A file of one record for each number."""
     for folder in {os.path.dirname(name(number)) for number in numbers}:
         os.makedirs(f"{root}/{folder}", exist_ok=True)
-    ids = np.array(numbers) + (mode == "ab") * 10**12
+    ids = np.array(numbers, "int64") + (mode == "ab") * 10**12
     for number, payload in zip(numbers, sr.encode_examples({"id": ids}), strict=True):
         with sr.RecordWriter(buffer := io.BytesIO()) as writer:
             writer.write(payload)
@@ -152,21 +153,18 @@ def one_pass(source, dest, count, grown, launched):
 
 
 def _measure(function, root, count, *, has_files):
-    """Each run gets its own copy of the commit log, and leaves the files as they were."""
+    """Each run gets its own copy of the commit log, and first undoes what the last did to the files."""
     with tempfile.TemporaryDirectory(dir=CACHE) as folder:
         source, dest = f"{root if has_files else folder}/in", f"{folder}/out"
         shutil.copytree(f"{root}/out/_streamrec", f"{dest}/_streamrec")
         grown = random.Random(0).sample(range(count), min(count, _GROWN_FILES)) if has_files else []
-        sizes = {path: os.path.getsize(path) for path in (f"{source}/{_name(number)}" for number in grown)}
-        try:
-            if grown:
-                _write(source, grown, mode="ab")
-            _write(f"{source}/new", [count], str)
-            return in_subprocess(function, source, dest, count, len(grown), time.time())
-        finally:
-            shutil.rmtree(f"{source}/new")
-            for path, size in sizes.items():
-                os.truncate(path, size)
+        for number, payload in zip(grown, sr.encode_examples({"id": np.array(grown, "int64")}), strict=True):
+            os.truncate(f"{source}/{_name(number)}", len(payload) + 16)
+        shutil.rmtree(f"{source}/new", ignore_errors=True)
+        _write(source, grown, mode="ab")
+        _write(f"{source}/new", [count], str)
+        subprocess.run(["du", "-s", source], check=True, stdout=subprocess.DEVNULL)  # Warms the cache.
+        return in_subprocess(function, source, dest, count, len(grown), time.time())
 
 
 def clean_up(count, files):

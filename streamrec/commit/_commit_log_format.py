@@ -8,7 +8,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from streamrec import _kernel
 from streamrec._errors import CursorError
@@ -98,8 +98,14 @@ def encode(state: LogState, since: LogState) -> bytes:
         if getattr(state, name) != getattr(since, name):
             fields[name] = getattr(state, name)
     cursor = state.cursor if state.proposed is None else state.proposed
-    text, blocks = ("", []) if cursor is None or cursor is since.cursor else cursor._to_parts(since.cursor)
-    return seal(f"{json.dumps(fields)}\n{text}".encode(), *([b"\n", *blocks] if blocks else ()))
+    text, blocks = (
+        ("", bytearray()) if cursor is None or cursor is since.cursor else cursor._to_parts(since.cursor)
+    )
+    lines = f"{json.dumps(fields)}\n{text}".encode()
+    if not blocks:
+        return seal(lines)
+    blocks[:0] = _first_line([lines, b"\n", memoryview(blocks)]) + lines + b"\n"
+    return cast("bytes", blocks)  # A copy would double the memory that a large ledger's snapshot takes.
 
 
 def _intent_fields(intent: Intent) -> dict[str, Any]:

@@ -88,7 +88,7 @@ class LedgerState:
         recent = [(name, line) for name, line in reversed(changes.items()) if line is not None]
         chosen = choose(np.frombuffer(b"".join([line.packed() for _, line in recent]), ROW))
         yield from (item for item in itertools.compress(recent, chosen.tolist()) if is_wanted(item[0]))
-        for block, row in self.table.where(lambda block: choose(block.rows) & among(block)):
+        for block, row in self.table.where(lambda block: np.logical_and(choose(block.rows), among(block))):
             if (name := block.name(row)) not in changes and is_wanted(name):
                 yield name, block.line(row)
 
@@ -97,7 +97,12 @@ class LedgerState:
         ours, theirs = self.changes(), earlier.changes()
         names = dict.fromkeys([*theirs, *ours])
         if self.table is not earlier.table:
-            shared = frozenset(self.table.blocks) & frozenset(earlier.table.blocks)
+            by_rows = {id(block.rows): block for block in earlier.table.blocks}
+            pairs = [
+                (block, by_rows[id(block.rows)]) for block in self.table.blocks if id(block.rows) in by_rows
+            ]
+            names |= {block.name(row): None for block, old in pairs for row in block.dead ^ old.dead}
+            shared = frozenset(itertools.chain(*pairs))
             before = dict(earlier.packed(shared))
             names |= {name: None for name, row in self.packed(shared) if before.pop(name, None) != row}
             names |= dict.fromkeys(before)
@@ -116,7 +121,7 @@ class LedgerState:
         is_same = self.journal is other.journal and (self.length, self.latest) == (other.length, other.latest)
         return is_same or not self.changes_since(other)
 
-    def to_json(self, since: object, attached: list[bytes] | None = None) -> dict[str, object]:
+    def to_json(self, since: object, attached: bytearray | None = None) -> dict[str, object]:
         """With `attached`, the table's blocks are put there, and the JSON has only their sizes."""
         base = since if isinstance(since, LedgerState) else None
         fields: dict[str, object] = {"serial": self.serial, "since": base and base.serial}
@@ -125,8 +130,10 @@ class LedgerState:
         if base is None and attached is None:
             fields["blocks"] = [base64.b64encode(block.to_bytes()).decode() for block in self.table.blocks]
         elif base is None and attached is not None:
-            attached += map(Block.to_bytes, self.table.blocks)
-            fields["blocks"] = list(map(len, attached))
+            fields["blocks"] = sizes = []
+            for data in map(Block.to_bytes, self.table.blocks):
+                attached += data
+                sizes.append(len(data))
         return fields | {"files": self.changes() if base is None else self.changes_since(base)}
 
     @classmethod
@@ -174,7 +181,7 @@ class Files(Mapping[str, FileProgress]):
         return FileProgress(line)
 
     def __iter__(self) -> Iterator[str]:
-        older = (name for block in self._table.blocks for name in block.names())
+        older = (name for block in self._table.blocks for name in block.compacted().names())
         yield from (name for name in older if name not in self._changes and DISPLACED not in name)
         yield from (name for name, line in self._changes.items() if line and DISPLACED not in name)
 
@@ -241,8 +248,10 @@ class Ledger:
     def _fold(self) -> None:
         folded = self.state
         table = folded.table.changed(folded.changes())
+        table.index_content()
         with self._lock:
             self._start_journal(table, folded.journal[folded.length :])
+            folded.table.forget_content()
             self._is_folding = False
 
     def set_names(self, names: Names) -> None:

@@ -28,13 +28,17 @@ class Roll:
 
     def __init__(self, state: LedgerState, is_mine: Callable[[str], bool] | None) -> None:
         self._state, self._is_mine = state, is_mine
-        keys, versions = np.empty(len(state.table), np.int64), np.empty(len(state.table), np.uint64)
+        count = sum(len(block.rows) for block in state.table.blocks)
+        keys, versions = np.empty(count, np.int64), np.empty(count, np.uint64)
         self._spans, start = {}, 0
         for block in state.table.blocks:
             rows = block.rows
             span = self._spans[block] = slice(start, start := start + len(rows))
             is_finished = (rows["state"] == STATES.index("done")) & (rows["gone"] == 0)
-            keys[span], versions[span] = keys_of(block.names()), rows["version"] * is_finished
+            keys[span], versions[span] = (
+                keys_of(block.names()) * block.is_live(),
+                rows["version"] * is_finished,
+            )
         self._rows = keys.argsort().astype(np.uint32)
         self._keys, self._versions = keys[self._rows], versions[self._rows]
         self._versions[places_of(keys_of(list(state.changes())), self._keys)[0]] = UNKNOWN

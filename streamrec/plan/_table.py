@@ -8,6 +8,8 @@ for, so the garbage collector has nothing to go through.
 from __future__ import annotations
 
 import bisect
+import copy
+import functools
 import itertools
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -39,15 +41,34 @@ def _encoded(name: str) -> bytes:
 
 
 class Block:
-    """Some lines, oldest first."""
+    """Some lines, oldest first. A few rows may be `dead`, so that one change does not copy all the others."""
 
-    __slots__ = ("_ends", "_names", "hashes", "rows")
+    __slots__ = ("_ends", "_names", "dead", "hashes", "rows")
 
     def __init__(self, names: Sequence[bytes], rows: Rows) -> None:
-        self.rows = rows
+        self.rows, self.dead = rows, frozenset[int]()
         self.hashes = np.fromiter(map(zlib.crc32, names), np.uint32, len(names))
         self._names = b"".join(names)
         self._ends = np.cumsum([0, *map(len, names)], dtype=np.uint32).data
+
+    def __len__(self) -> int:
+        return len(self.rows) - len(self.dead)
+
+    def is_live(self) -> NDArray[np.bool_]:
+        mask = np.ones(len(self.rows), bool)
+        mask[list(self.dead)] = False
+        return mask
+
+    def without(self, rows: Iterable[int]) -> Block:
+        block = copy.copy(self)
+        block.dead = self.dead.union(rows)
+        return block if 8 * len(block.dead) < len(self.rows) else block.compacted()
+
+    def compacted(self) -> Block:
+        if not self.dead:
+            return self
+        is_live = self.is_live()
+        return Block(list(itertools.compress(self.encoded_names(), is_live.tolist())), self.rows[is_live])
 
     def encoded_name(self, row: int) -> bytes:
         return self._names[self._ends[row] : self._ends[row + 1]]
@@ -68,10 +89,12 @@ class Block:
 
     def packed(self) -> Iterator[tuple[str, bytes]]:
         rows = _cut(self.rows.tobytes(), range(0, self.rows.nbytes + 1, ROW.itemsize))
-        return zip(self.names(), rows, strict=True)
+        return itertools.compress(zip(self.names(), rows, strict=True), self.is_live().tolist())
 
     def to_bytes(self) -> bytes:
         """The like bytes of all rows are stored together, where most of them compress to nothing."""
+        if self.dead:
+            return self.compacted().to_bytes()
         count, lengths = len(self.rows), np.diff(self._ends).astype("<u4")
         planes = (array.view(np.uint8).reshape(count, -1).T.tobytes() for array in (lengths, self.rows))
         data = b"".join((count.to_bytes(4, "little"), *planes, self._names))
@@ -119,21 +142,33 @@ class Table:
 
     def __init__(self, blocks: Sequence[Block] = ()) -> None:
         self.blocks = tuple(blocks)
-        self._count = sum(len(block.rows) for block in blocks)
+        self._count = sum(map(len, blocks))
         self._by_name = self._index(lambda block: block.hashes)
-        self._by_content = {
+
+    @functools.cached_property
+    def _by_content(self) -> dict[str, memoryview]:
+        return {
             kind: self._index(
                 lambda block: key(*(block.rows[name] for name in ("head", "digest", "marks", "gone")))  # noqa: B023
             )
             for kind, key in KEYS.items()
         }
 
+    def index_content(self) -> None:
+        """Blocking. Do now what the first search by content would."""
+        self._by_content  # noqa: B018
+
+    def forget_content(self) -> None:
+        """Old cursors keep a table alive, and need only its names."""
+        self.__dict__.pop("_by_content", None)
+
     def _index(self, keys: Callable[[Block], Rows]) -> memoryview:
         index, start = np.empty(self._count, np.uint64), 0
         for number, block in enumerate(self.blocks):
             places = np.arange(len(block.rows), dtype=np.uint64) + np.uint64(number << _ROW_BITS)
-            index[start : start + len(places)] = keys(block).astype(np.uint64) << np.uint64(32) | places
-            start += len(places)
+            entries = keys(block).astype(np.uint64) << np.uint64(32) | places
+            index[start : start + len(block)] = entries[block.is_live()] if block.dead else entries
+            start += len(block)
         index.sort()
         return index.data
 
@@ -174,7 +209,8 @@ class Table:
     def where(self, choose: Callable[[Block], Any]) -> Iterator[tuple[Block, int]]:
         """The rows for which `choose` gives true, the newest first."""
         for block in reversed(self.blocks):
-            yield from zip(itertools.repeat(block), np.flatnonzero(choose(block))[::-1].tolist())
+            chosen = np.flatnonzero(choose(block))[::-1].tolist()
+            yield from ((block, row) for row in chosen if row not in block.dead)
 
     def changed(self, changes: Mapping[str, Line | None]) -> Table:
         """A new table, in which the changed lines are the newest. None removes a line."""
@@ -185,7 +221,7 @@ class Table:
 
         def add(block: Block) -> None:
             if blocks and len(blocks[-1].rows) + len(block.rows) <= _BLOCK_ROWS:
-                last = blocks.pop()
+                last, block = blocks.pop().compacted(), block.compacted()
                 block = Block(
                     last.encoded_names() + block.encoded_names(), np.concatenate((last.rows, block.rows))
                 )
@@ -194,8 +230,8 @@ class Table:
         for block in self.blocks:
             if block not in stale:
                 add(block)
-            elif kept := [row for row in range(len(block.rows)) if row not in stale[block]]:
-                add(Block(list(map(block.encoded_name, kept)), block.rows[kept]))
+            elif len(stale[block]) < len(block):
+                add(block.without(stale[block]))
         for block in blocks_of((name, line.packed()) for name, line in changes.items() if line is not None):
             add(block)
         return Table(blocks)

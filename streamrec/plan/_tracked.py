@@ -111,6 +111,7 @@ class TrackedPlan(Plan):
             await self.recover()
 
     async def _new_roll(self) -> Roll:
+        await io_pool.run(self.ledger.state.table.index_content)
         return await io_pool.run(
             Roll, self.ledger.state, self._is_mine if self.options.shard[1] > 1 else None
         )
