@@ -123,7 +123,7 @@ class PathSource:
         self, tree: Tree, *, missing_ok: bool, partial_ok: bool, is_needed: Callable[[Entry], bool] | None
     ) -> Generator[Setback | None, None, tuple[list[Entry], list[LeftOut]]]:
         """The sorted files of the tree that this resolved to, and what the defaults left out of it."""
-        entries, left_out = [], []
+        entries, left_out = list[Entry](), list[LeftOut]()
         for step in tree.walk(missing_ok=missing_ok):
             if isinstance(step, Entry):
                 is_kept = is_needed is None or is_needed(step) or self._shards or not entries

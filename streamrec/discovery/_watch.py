@@ -64,9 +64,9 @@ class _Stray(NamedTuple):
 
 
 class _Checked(NamedTuple):
-    """The last `count` chunks of recalled files have been looked at."""
+    """The last so many chunks of recalled files have been looked at."""
 
-    count: int
+    chunks: int
 
 
 _Finding = Seen | Listed | Repacked | _Stray | _Checked
@@ -290,7 +290,7 @@ class Watcher:
             if isinstance(each, _Stray):
                 strays[each.name] = each.account
             elif isinstance(each, _Checked):
-                del self._unchecked[len(self._unchecked) - each.count :]
+                del self._unchecked[len(self._unchecked) - each.chunks :]
             elif isinstance(each, Listed) and not each.node.dropped:
                 await self._note_listing(each, news)
             elif isinstance(each, Seen) and not each.node.dropped:

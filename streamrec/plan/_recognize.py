@@ -41,7 +41,7 @@ from streamrec.plan._line import (
 )
 from streamrec.plan._place import Place, origin
 from streamrec.plan._probe import Probe
-from streamrec.plan._split import Split
+from streamrec.plan._split import FileState, Split
 from streamrec.records._frames import Signal
 from streamrec.storage._entry import Entry
 
@@ -285,7 +285,7 @@ class Recognizer:
         if isinstance(verdict, GoOn):
             assert relative is not None
             old = relative.line
-            state = "quarantined" if old.state == "quarantined" else "reading"
+            state: FileState = "quarantined" if old.state == "quarantined" else "reading"
             line = Line(old.place, old.size, state, marks=old.marks, flags=shared | old.flags & SHARED)
             self._ledger.record(*changes, (entry.name, line))
             return self._go_on(file, entry, line)
