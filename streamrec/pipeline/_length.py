@@ -11,6 +11,7 @@ from streamrec.discovery._source import Source
 from streamrec.plan._deal import Dealer
 from streamrec.plan._parts import Part
 from streamrec.plan._plan import Bookmark
+from streamrec.plan._positions import DatasetState
 from streamrec.plan._split import Split
 from streamrec.records._index import Index, load_index
 from streamrec.stages._mix import Mix
@@ -25,7 +26,7 @@ def count_batches(source: Source | Stage, options: Options, resume: Bookmark | N
         options.follow
         or options.on_error != "raise"
         or options.offset
-        or (resume is not None and getattr(resume.state, "past", ()))
+        or (resume is not None and isinstance(resume.state, DatasetState) and resume.state.past)
     ):
         return None
     rows = None
