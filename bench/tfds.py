@@ -148,8 +148,8 @@ def _their_robot_batches(folder, buffered, style):
 
 
 def robot(folder, buffered, style):
-    """Once the buffer is full, the better of two passes over as many steps as it holds."""
-    times, count = [], max(buffered // ROBOT_BATCH, 1)
+    """Once the buffer is full, one pass over as many steps as it holds, so that it is refilled."""
+    count = max(buffered // ROBOT_BATCH, 1)
     with (
         contextlib.nullcontext(_their_robot_batches(folder, buffered, style))
         if style
@@ -157,11 +157,10 @@ def robot(folder, buffered, style):
     ) as batches:
         assert next(batches)["steps/image"].shape == (ROBOT_BATCH, 2, 224, 224, 3)
         assert next(batches)["steps/action"].shape == (ROBOT_BATCH, 16, 7)
-        for _ in range(2):
-            started = time.perf_counter()
-            steps = sum(len(batch["steps/image"]) for batch in itertools.islice(batches, count))
-            times.append(time.perf_counter() - started)
-    return {"rate": steps / min(times), "peak_mb": peak_mb(), "style": style}
+        started = time.perf_counter()
+        steps = sum(len(batch["steps/image"]) for batch in itertools.islice(batches, count))
+        seconds = time.perf_counter() - started
+    return {"rate": steps / seconds, "peak_mb": peak_mb(), "style": style}
 
 
 def soak(folder, buffered, seconds):
@@ -230,9 +229,11 @@ def main():
         report.row(name, ours, theirs, *verdict(ours / theirs, target, "x"))
 
     if "robot" in arguments.names:
-        ours, *theirs = (
-            in_subprocess(robot, str(folder), buffered, s) for s in (None, "each step", "batched")
-        )
+        runs = []
+        for style in None, "each step", "batched":
+            runs.append(in_subprocess(robot, str(folder), buffered, style))
+            report.save(f"robot, {style or 'streamrec'}", runs[-1])
+        ours, *theirs = runs
         compare("robot, steps a second", ours["rate"], max(run["rate"] for run in theirs), at_least, 1.5)
         compare("robot, peak MB", ours["peak_mb"], min(run["peak_mb"] for run in theirs), under, 0.5)
     if "small" in arguments.names:
