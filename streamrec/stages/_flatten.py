@@ -15,12 +15,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from streamrec._options import Options
 from streamrec.decode._cells import reshaped
 from streamrec.decode._columns import Arrays, Column, Masked, Ragged, describe_column, take_rows
 from streamrec.engine._scheduler import DECODING, TRANSFORMING
 from streamrec.plan._positions import Position
 from streamrec.plan._seeds import derived_seed, permutation
-from streamrec.stages._columns import bytes_before, joined, picked, running_bytes
+from streamrec.stages._columns import bytes_before, joined, picked, released, running_bytes
 from streamrec.stages._groups import Drought, Group, Groups
 from streamrec.stages._rows import Columns, Context, Rows, Skips, Stage
 
@@ -28,6 +29,9 @@ from streamrec.stages._rows import Columns, Context, Rows, Skips, Stage
 _UNSHUFFLED_BYTES = 2 << 20
 _BYTES_A_STEP = 24  # For permuting it.
 _WINDOWS_OF_EPISODES = 4  # The episodes come shuffled too. So many of their windows fill one of steps.
+# A few of theirs are in memory at a time, so they are a smaller part of a window that is above this size.
+_USUAL_WINDOW_BYTES = 64 << 20
+_WINDOWS_OF_EPISODES_IF_LARGER = 16
 
 
 @dataclass(slots=True)
@@ -53,10 +57,13 @@ class Flatten(Stage):
 
     async def rows(self, context: Context, position: Position) -> AsyncIterator[Rows]:
         scheduler, options = context.scheduler, context.options
-        inner = {"shuffle_bytes": max(1, options.shuffle_bytes // _WINDOWS_OF_EPISODES)}
+        is_usual = options.shuffle_bytes <= _USUAL_WINDOW_BYTES
+        windows = _WINDOWS_OF_EPISODES if is_usual else _WINDOWS_OF_EPISODES_IF_LARGER
+        inner = {"shuffle_bytes": max(1, options.shuffle_bytes // windows)}
         groups = Groups(self.source, context, position, self._measure, **inner)
         each = groups.each(sys.maxsize, options.shuffle_bytes if options.shuffle else _UNSHUFFLED_BYTES)
         skips: Skips = []
+        is_large = _is_large(options)
 
         async def prepare() -> tuple[Group, _Episodes] | None:
             if (group := await anext(each, None)) is None:
@@ -65,10 +72,11 @@ class Flatten(Stage):
 
         async def calls() -> AsyncIterator[tuple[Callable[[], Rows], int]]:
             nonlocal skips
-            coming = scheduler.spawn(prepare())
+            coming = None
             drought = Drought(options, f"flatten: no row has had a step under {self.prefix!r}")
-            while prepared := await coming:
-                (group, episodes), coming = prepared, scheduler.spawn(prepare())
+            while prepared := await (coming or prepare()):
+                group, episodes = prepared
+                coming = None if is_large else scheduler.spawn(prepare())
                 skips += group.skips
                 wanted = group.wanted(episodes.splits.item(-1))
                 if wanted:
@@ -148,7 +156,14 @@ class Flatten(Stage):
                 clamped = wanted.clip(splits[numbers, np.newaxis], splits[numbers + 1, np.newaxis] - 1)
                 columns[name] = _in_windows(_taken(stepped[name].values, clamped.ravel()), *clamped.shape)
                 columns[f"{name}_mask"] = wanted == clamped
+        if _is_large(group.options):  # Rows that wait downstream must not keep the episodes alive.
+            columns = released(columns, group.options.shuffle_bytes)
         return Rows(columns, len(rows), group.trace(splits.item(-1), rows.start), skips, group.epoch)
+
+
+def _is_large(options: Options) -> bool:
+    """Whether only one shuffle window is held at a time. Otherwise the next is gathered ahead."""
+    return options.shuffle and 3 * options.shuffle_bytes > options.memory_limit
 
 
 def _taken(column: Column, rows: NDArray[np.int64]) -> Any:
