@@ -110,4 +110,4 @@ def _from_destination(dest: str, schema: str | None) -> _Job:
         "provenance": "_offset" in state.columns,
         "shard": (int(writer["index"]), int(writer["count"])) if writer["count"] else None,
     }
-    return sink, decoder_from(schema, None) if schema else decoder_from_json(state.schema), options
+    return sink, decoder_from(schema, None) if schema else decoder_from_json(dict(state.schema)), options

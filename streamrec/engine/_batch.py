@@ -19,7 +19,7 @@ from streamrec.decode._columns import Column, Ragged, concat_columns, take_rows
 from streamrec.engine._accept import Accepted, Trail
 from streamrec.engine._bundle import Bundle
 from streamrec.engine._cut import TASK_SECONDS
-from streamrec.engine._decode import Decoding, find_bad_rows, skip_of
+from streamrec.engine._decode import Decoding, skip_of, without_bad_rows
 from streamrec.engine._scheduler import DECODING, TRANSFORMING, Scheduler
 from streamrec.plan._seeds import batch_seed, derived_seed
 from streamrec.records._frames import Skip
@@ -226,7 +226,7 @@ def _transform(delivery: Delivery, options: Options, decoding: Decoding | None) 
     assert batch is not None and transform is not None
     skips = delivery.skips
     try:
-        returned = transform(batch)
+        returned: Any = transform(batch)
     except Exception as error:
         if not delivery.parts or decoding is None:
             raise
@@ -238,14 +238,13 @@ def _transform(delivery: Delivery, options: Options, decoding: Decoding | None) 
             chosen = Bundle.join([bundle.cut(int(run[0]), int(run[-1]) + 1) for run in runs])
             return transform(Batch(decoding.columns_of(chosen), seed=batch.seed))
 
-        good, misfits = find_bad_rows(attempt, len(bundle), error, "the transform", options)
+        returned, misfits = without_bad_rows(attempt, len(bundle), error, "the transform", options)
         rejected = [skip_of(bundle, misfit) for misfit in misfits]
         lost = sum((skip.end or 0) - skip.start for skip in rejected)
         skips = [*skips, *rejected]
         delivery = delivery._replace(records=delivery.records - len(rejected), nbytes=delivery.nbytes - lost)
-        if not len(good):
+        if len(misfits) == len(bundle):
             return delivery._replace(batch=None, skips=skips, parts=())
-        returned = attempt(good)
     result = batch if returned is batch else Batch(returned, seed=batch.seed)
     return Delivery(result, delivery.trail, delivery.stop, delivery.records, delivery.nbytes, skips)
 

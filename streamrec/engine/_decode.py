@@ -7,9 +7,11 @@ in the order of the records.
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +25,8 @@ from streamrec.engine._cut import Cut
 from streamrec.engine._scheduler import Scheduler
 from streamrec.records._frames import Skip
 from streamrec.records._header import FRAME_OVERHEAD
+
+_T = TypeVar("_T")
 
 
 @dataclass(slots=True)
@@ -117,8 +121,9 @@ class Decoding:
         def attempt(rows: NDArray[np.int64]) -> Fitted:
             return decoder._decode_fitting(payloads.take(rows), False)
 
-        good, misfits = find_bad_rows(attempt, len(payloads), failure, "the decoding function", self._options)
-        return attempt(good)._replace(misfits=misfits) if len(good) else Fitted({}, misfits)
+        what = "the decoding function"
+        fitted, misfits = without_bad_rows(attempt, len(payloads), failure, what, self._options)
+        return Fitted({}, misfits) if fitted is None else fitted._replace(misfits=misfits)
 
     def _with_images(self, fitted: Fitted, bundle: Bundle) -> Fitted:
         if not has_images(fitted.columns):
@@ -184,32 +189,51 @@ def without_misfits(bundle: Bundle, misfits: list[Misfit], *, quarantine: bool) 
     return Bundle(bundle.buffers, np.delete(bundle.spans, rows_of(misfits), axis=0), progress)
 
 
-def find_bad_rows(
-    call: Callable[[NDArray[np.int64]], object], count: int, error: Exception, what: str, options: Options
-) -> tuple[NDArray[np.int64], list[Misfit]]:
-    """A user's function has raised `error` on `count` records. Give the good ones, and those at fault.
+def without_bad_rows(
+    call: Callable[[NDArray[np.int64]], _T], count: int, error: Exception, what: str, options: Options
+) -> tuple[_T | None, list[Misfit]]:
+    """A user's function has raised `error` on `count` records. Give its result on the good ones, if there are
+    any, and the records at fault.
 
-    They are found by halving. A failure that no single record causes is the function's own, and is raised. So
-    is one that every record of a batch causes, except with dead letters, which keep the records and leave it
-    to `max_error_rate`.
+    Usually there is one, which a binary search finds. If the rest fails too, all are found by halving. A
+    failure that no single record causes is the function's own, and is raised. So is one that every record of
+    a batch causes, except with dead letters, which keep the records and leave it to `max_error_rate`.
     """
+
+    def failure_of(start: int, stop: int) -> Exception | None:
+        try:
+            call(np.arange(start, stop))
+        except Exception as failure:
+            return failure
+        return None
+
+    def misfit(row: int, failure: Exception) -> Misfit:
+        if type(failure) is DecodeError:  # The function says itself that the record does not fit.
+            return Misfit(row, failure.feature, failure.reason)
+        return Misfit(row, None, f"{what} raised {failure!r}", DecodeError, cause=failure)
+
+    start, stop = 0, count
+    failure: Exception | None = error
+    while stop - start > 1:
+        middle = (start + stop) // 2
+        failure = failure_of(start, middle)
+        start, stop = (middle, stop) if failure is None else (start, middle)
+    if failure is None:
+        failure = failure_of(start, stop)
+    if failure is not None and count > 1:
+        with contextlib.suppress(Exception):
+            return call(np.delete(np.arange(count), start)), [misfit(start, failure)]
+
     misfits: list[Misfit] = []
-    suspects: list[tuple[int, int, Exception | None]] = [(0, count, error)]
+    suspects = [(0, count)]
     while suspects:
-        start, stop, failure = suspects.pop()
-        if failure is None:
-            try:
-                call(np.arange(start, stop))
-                continue
-            except Exception as its_failure:
-                failure = its_failure
-        if stop - start > 1:
-            middle = (start + stop) // 2
-            suspects += [(middle, stop, None), (start, middle, None)]
-        elif type(failure) is DecodeError:  # The function says itself that the record does not fit.
-            misfits.append(Misfit(start, failure.feature, failure.reason))
-        else:
-            misfits.append(Misfit(start, None, f"{what} raised {failure!r}", DecodeError, cause=failure))
+        start, stop = suspects.pop()
+        failure = error if stop - start == count else failure_of(start, stop)
+        if failure is not None and stop - start > 1:
+            suspects += [((start + stop) // 2, stop), (start, (start + stop) // 2)]
+        elif failure is not None:
+            misfits.append(misfit(start, failure))
     if not misfits or (len(misfits) == count > 1 and options.on_error != "dead_letter"):
         raise error
-    return np.delete(np.arange(count), rows_of(misfits)), misfits
+    good = np.delete(np.arange(count), rows_of(misfits))
+    return call(good) if len(good) else None, misfits
