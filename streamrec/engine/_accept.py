@@ -74,12 +74,16 @@ class Acceptor:
         self._advanced = Condition(scheduler)
 
     async def count_fitting(self, count: int) -> int:
-        """How many of the read's first `count` records fit, once that is known."""
+        """How many of the read's first `count` records fit, once that is known.
+
+        Those that wait for a full batch may never be decoded, so they are taken to fit.
+        """
         if self._decoding is None or self._options.on_error == "raise":
             return count
-        while self._seen < count:
+        unflushed = self._scheduler.unflushed
+        while self._seen < count - unflushed:
             await self._advanced
-        return self._fitting
+        return self._fitting + unflushed
 
     async def accept(self, results: AsyncIterator[tuple[list[Decoded], int]]) -> AsyncIterator[Accepted]:
         """Each result comes with the number of records that went into it."""

@@ -66,7 +66,8 @@ async def make_batches(
     size, base_seed = options.batch_size, derived_seed(options, "batch", 0)
     keeps_parts = options.transform is not None and options.skips_records
     carried: list[_Part] = []  # The start of a batch that is not full yet,
-    skips: list[Skip] = []  # and the skips among its records.
+    skips: list[Skip] = []  # the skips among its records,
+    behind: list[Skip] = []  # and those behind its last.
     trail: Trail | None = None
 
     async def joined(parts: list[_Part]) -> Delivery:
@@ -92,6 +93,8 @@ async def make_batches(
                 bounds = range(size - sum(part.stop - part.start for part in carried), count + 1, size)
             stacks = _stacked(columns, count, size) if len(bounds) >= _LEAST_STACKED else None
             its_skips = trail.skips[::-1]
+            if count:
+                skips, behind = skips + behind, []
             deliveries: list[Delivery] = []
             start = before = 0
             for stop in bounds:
@@ -115,23 +118,24 @@ async def make_batches(
                     )
                     del batch, parts
                 start, before, skips = stop, after, []
-            skips += [skip for _, skip in reversed(its_skips)]
+            for row, skip in reversed(its_skips):
+                (skips if row < count else behind).append(skip)
             if start < count:
                 carried.append(_Part(source, start, count))
             if not carried and trail.has_tail:
-                deliveries.append(Delivery(None, trail, skips=skips))
-                skips = []
+                deliveries.append(Delivery(None, trail, skips=behind))
+                behind = []
             nbytes = decoded.nbytes
             del source, decoded, columns, stacks
             yield deliveries, nbytes
     except Exception:
         if carried:
-            yield [await joined(carried)], 0
+            yield [await joined(carried), Delivery(None, trail, skips=behind)], 0
         raise
     if carried and options.drop_remainder:
-        yield [Delivery(None, None, skips=skips)], 0
+        yield [Delivery(None, None, skips=skips + behind)], 0
     elif carried:
-        yield [await joined(carried), Delivery(None, trail)], 0
+        yield [await joined(carried), Delivery(None, trail, skips=behind)], 0
 
 
 def _stacked(columns: dict[str, Column], count: int, size: int) -> dict[str, Any] | None:

@@ -108,6 +108,7 @@ async def cut_batches(
             if bundle is FLUSH:
                 if waiting and not drop_remainder:
                     yield take_waiting()
+                scheduler.unflushed = rows
                 continue
             count, start = len(bundle), 0
             ends: Sequence[int] = range(size - rows, count + 1, size)

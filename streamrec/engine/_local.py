@@ -166,9 +166,11 @@ def load_small(splits: Sequence[Split], options: Options, wait: bool) -> list[li
 
 
 def as_blocks(splits: list[Split], loaded: list[list[Frames] | None]) -> LoadedBlocks | None:
-    """What `load_small` gave as one bundle, if all the splits are plain blocks and were read."""
-    frames = [each[0] for each in loaded if each]
+    """What `load_small` gave as one bundle, if all the splits are plain blocks and its one call read them."""
+    frames = [each[0] for each in loaded if each and len(each) == 1]
     if len(frames) < len(splits) or not all(_is_plain_block(split) for split in splits):
+        return None
+    if any(each.buffers is not frames[0].buffers for each in frames):  # One was read again, after a failure.
         return None
     spans = np.concatenate([each.spans for each in frames])
     return LoadedBlocks(

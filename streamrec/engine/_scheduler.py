@@ -97,6 +97,7 @@ class Scheduler:
         self.open_files: set[Input | Descriptor] = set()
         self.load_size = min(options.buffer_size, _FIRST_LOAD)  # Bytes for each load. Decoding adjusts it.
         self.flush_at: float | None = None  # When a stage wants to hear that no more records have come.
+        self.unflushed = 0  # Records that the last FLUSH left waiting, since only full batches are wanted.
         self.result_limit = options.memory_limit // 4
         # Users' functions take uneven times, so a longer queue keeps the workers busy.
         self.depth = 2 * options.workers + 1 if runs_user_code else options.workers + 2

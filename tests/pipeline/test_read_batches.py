@@ -5,10 +5,12 @@ import numpy as np
 import pytest
 
 import streamrec as sr
+from streamrec.engine import _batch, _cut
 from tests.support.frames import flip, frame, frames
 from tests.support.shards import ID, TIGHT, example, ids_of, numbered, read_all, read_ids, write_shards
 
 COUNTS = [37, 0, 5, 120, 1, 64]
+DIGITS = [b"%d" % number for number in range(99)]
 
 
 @pytest.mark.parametrize("options", [{}, TIGHT, {"workers": 1, "max_open_files": 1, "memory_limit": 1}])
@@ -96,6 +98,47 @@ def test_a_skip_in_a_dropped_remainder_is_still_reported():
     data = frames([*numbered(range(5)), b"\xff"])
     got = read_ids(data, batch_size=4, drop_remainder=True, on_error="skip", on_skip=skips.append)
     assert (got, len(skips)) == ([0, 1, 2, 3], 1)
+
+
+@pytest.mark.parametrize("on_error", ["skip", "skip_file"])
+def test_a_limit_that_ends_in_a_dropped_remainder_ends_the_read(on_error):
+    options = {"batch_size": 4, "drop_remainder": True, "limit": 10, "on_error": on_error}
+    assert read_ids(frames(DIGITS), decoder=decode_ids, **options) == list(range(8))
+
+
+def test_rejected_records_do_not_count_towards_a_limit_with_a_dropped_remainder():
+    payloads = list(DIGITS)
+    payloads[1] = payloads[6] = b"\xff"
+    options = {"batch_size": 4, "drop_remainder": True, "limit": 10, "on_error": "skip"}
+    assert read_ids(frames(payloads), decoder=decode_ids, **options) == [0, 2, 3, 4, 5, 7, 8, 9, 10, 11]
+
+
+def decode_ids(payloads):
+    return {"id": [int(payload) for payload in payloads]}
+
+
+@pytest.mark.parametrize("options", [{}, TIGHT])
+def test_a_skip_behind_a_short_last_batch_is_reported_once_across_a_resume(options):
+    data, skips = frames([*numbered(range(5)), b"\xff", *numbered([5]), b"\xff"]), []
+    options = {"batch_size": 4, "on_error": "skip", "on_skip": skips.append, **options}
+    with sr.read_batches(data, ID, **options) as stream:
+        assert ids_of([next(stream), next(stream)]) == list(range(6))
+    assert read_ids(data, resume=stream.cursor, **options) == []
+    assert [skip.error.index for skip in skips] == [5, 7]
+
+
+@pytest.mark.parametrize("options", [{}, {"on_error": "skip"}])
+def test_small_batches_that_are_views_of_stacked_columns_have_their_own_rows(monkeypatch, options):
+    pairs = np.arange(6002).reshape(-1, 2)
+    stacks, stacked = [], _batch._stacked
+    monkeypatch.setattr(_batch, "_stacked", lambda *given: stacks.append(stacked(*given)) or stacks[-1])
+    monkeypatch.setattr(_cut, "TASK_SECONDS", 1e6)  # So that a slow machine makes no smaller cuts.
+    data = frames(sr.encode_examples({"pair": pairs}))
+    batches = read_all(data, {"pair": sr.Fixed("int64", (2,))}, batch_size=3, workers=1, **options)
+    assert [batch["pair"].tolist() for batch in batches] == [
+        pairs[start : start + 3].tolist() for start in range(0, len(pairs), 3)
+    ]
+    assert any(stacks)
 
 
 def test_a_file_that_disagrees_on_a_kind_is_reported_under_skip():

@@ -2,6 +2,9 @@ import numpy as np
 import pytest
 
 import streamrec as sr
+from streamrec import _kernel
+from streamrec.engine import _reader
+from streamrec.plan._listing import ListingState
 from streamrec.plan._seeds import batch_seed, permutation
 from tests.support.frames import flip, frames
 from tests.support.shards import ID, TIGHT, ids_of, numbered, read_all, read_ids, stored, write_shards
@@ -93,3 +96,35 @@ def test_damage_comes_after_the_records_before_it_and_the_read_can_go_on(tmp_pat
     path.write_bytes(whole)
     mended = read_ids(path, **options)
     assert (mended[: len(rest)], sorted(seen + mended)) == (rest, list(range(100)))
+
+
+def located(source, **options):
+    batches = read_all(source, provenance=True, **SHUFFLE | {"shuffle_bytes": 20_000} | options)
+    return [(batch["id"].tolist(), batch["_offset"].tolist(), batch.cursor.to_json()) for batch in batches]
+
+
+def test_blocks_that_are_loaded_together_give_what_single_blocks_give(tmp_path, monkeypatch):
+    ids, whole, after_whole = write_shards(tmp_path, [400, 300]), [], ListingState.after_whole
+    monkeypatch.setattr(
+        ListingState, "after_whole", lambda state, blocks: whole.extend(blocks) or after_whole(state, blocks)
+    )
+    together = located(tmp_path, buffer_size=2048)
+    assert len(whole) > 200 and sorted(i for batch, _, _ in together for i in batch) == ids
+    monkeypatch.setattr(_reader, "as_blocks", lambda splits, loaded: None)
+    assert located(tmp_path) == together
+
+
+@pytest.mark.parametrize("failing", [0, 1])
+def test_a_block_whose_first_read_fails_keeps_its_own_records(tmp_path, monkeypatch, failing):
+    write_shards(tmp_path, [400, 300])
+    expected, read_ranges, failed = located(tmp_path), _kernel.read_ranges, []
+
+    def flaky(ranges, **options):
+        if len(ranges) > failing:  # A read that fails gives no frames, as an empty range does.
+            path, start, _, size, guess = ranges[failing]
+            ranges = [*ranges[:failing], (path, start, start, size, guess), *ranges[failing + 1 :]]
+            failed.append(start)
+        return read_ranges(ranges, **options)
+
+    monkeypatch.setattr(_kernel, "read_ranges", flaky)
+    assert located(tmp_path) == expected and failed
