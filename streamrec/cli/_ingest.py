@@ -157,7 +157,8 @@ def ingest(
     source: list[str] | streamrec.Dataset = sources
     tfds = tfds_source(sources, split, options, proto)
     if tfds and (split is not None or not _continues_files(to, *start_from or ())):
-        source = tfds.with_one_split().dataset(decoder or sink._default_decoder())
+        default = streamrec.Payloads() if part_format is Format.tfrecord else None
+        source = tfds.with_one_split().dataset(decoder or default)
         decoder, options = None, for_dataset(options)
     if options.get("on_error") == "dead_letter":
         del options["on_skip"]  # Each commit logs its letters in one line.

@@ -43,6 +43,10 @@ def _reader_class() -> Any:
     return ArrayRecordReader
 
 
+def _nameless_file() -> IO[bytes]:
+    return tempfile.TemporaryFile()
+
+
 @dataclass(frozen=True)
 class _ArrayRecordFile(Backend):
     stored: Entry
@@ -69,13 +73,15 @@ class _FramedInput(ForwardReader):
 
     async def _download(self) -> IO[bytes]:
         """The package reads only files, so a remote shard is copied to a temporary one that has no name."""
-        sizes = {name: self._buffering[name] for name in ("buffer_size", "read_ahead")}  # type: ignore[literal-required]
-        buffer = _kernel.allocate(self._buffering["buffer_size"])
+        size, ahead = self._buffering["buffer_size"], self._buffering["read_ahead"]
+        buffer = _kernel.allocate(size)
         async with contextlib.AsyncExitStack() as always:
-            source = await open_input(self._stored, self._policy, tasks=self._tasks, **sizes)
+            source = await open_input(
+                self._stored, self._policy, tasks=self._tasks, buffer_size=size, read_ahead=ahead
+            )
             always.push_async_callback(source.aclose)
             with contextlib.ExitStack() as on_failure:
-                copy = on_failure.enter_context(await io_pool.run(tempfile.TemporaryFile))
+                copy = on_failure.enter_context(await io_pool.run(_nameless_file))
                 while (count := source.readinto(buffer)) != 0:
                     await (source.fill() if count is None else io_pool.run(copy.write, buffer[:count].data))
                 await io_pool.run(copy.flush)
