@@ -9,7 +9,7 @@ from typing import Any, Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from streamrec._kernel import Spans
+from streamrec._kernel import Footers, Spans
 from streamrec.decode._bytes import Bytes
 from streamrec.plan._split import Ending, Progress, Split
 from streamrec.records._frames import Frames, Skip
@@ -155,14 +155,15 @@ class LoadedBlocks(Bundle):
     def nbytes(self) -> int:
         return self.size
 
-    def step(self, number: int) -> Progress:
-        block = self.blocks[number]
-        step = Progress.over(block, block.place, self.frames[number].footers)
-        step.ending = Ending("done", block.entry.size)
-        return step
-
     def each_block(self) -> list[Bundle]:
-        return [Bundle(self.buffers, each.spans, [self.step(n)]) for n, each in enumerate(self.frames)]
+        pairs = zip(self.blocks, self.frames, strict=True)
+        return [Bundle(self.buffers, each.spans, [whole_block(block, each.footers)]) for block, each in pairs]
+
+
+def whole_block(block: Split, footers: Footers) -> Progress:
+    step = Progress.over(block, block.place, footers)
+    step.ending = Ending("done", block.entry.size)
+    return step
 
 
 # A marker between bundles: no more records are in sight, so whatever is being collected should go on.

@@ -18,14 +18,14 @@ from streamrec import _kernel
 from streamrec._errors import CursorError, Error
 from streamrec._kernel import Footers
 from streamrec.decode._decoder import Decoder
-from streamrec.engine._bundle import Bundle, LoadedBlocks
+from streamrec.engine._bundle import Bundle, LoadedBlocks, whole_block
 from streamrec.engine._decode import without_misfits
 from streamrec.engine._reader import Reader
 from streamrec.engine._scheduler import DECODING, Scheduler
 from streamrec.plan._listing import ListingState
 from streamrec.plan._seeds import derived_seed, permutation
 from streamrec.plan._shuffled import ShuffledPlan, ShuffleState
-from streamrec.plan._split import Progress
+from streamrec.plan._split import Progress, Split
 from streamrec.records._frames import Skip
 from streamrec.records._header import FRAME_OVERHEAD
 from streamrec.storage._entry import Entry
@@ -33,12 +33,15 @@ from streamrec.storage._entry import Entry
 _LEAST_ROW_BYTES = 64  # Tiny records count as this much, which bounds a window's tables.
 _NO_ROWS = range(0)
 
+# Consecutive records, or a whole block. Cursors keep these alive, so they must not refer to the payloads.
+_Run = Progress | tuple[Split, Footers]
+
 
 @dataclass(slots=True)
 class _Window:
     """Where the rows of a permuted window came from."""
 
-    runs: list[Progress | tuple[LoadedBlocks, int]]
+    runs: list[_Run]
     firsts: NDArray[np.int64]  # Of each run, among the rows before they were permuted.
     order: NDArray[np.int64]
     sizes: NDArray[np.int64]  # The bytes before each permuted row, and after the last.
@@ -48,7 +51,7 @@ class _Window:
     def run(self, number: int) -> Progress:
         run = self.runs[number]
         if not isinstance(run, Progress):
-            run = self.runs[number] = run[0].step(run[1])
+            run = self.runs[number] = whole_block(*run)
         return run
 
     def origins(self, rows: range) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
@@ -271,14 +274,15 @@ def _permute(
     return Bundle(joined.buffers, spans, [Draw.of(window, range(rows))] if rows else []), window
 
 
-def _runs_of(gathered: list[Bundle]) -> tuple[list[Progress | tuple[LoadedBlocks, int]], list[Footers]]:
+def _runs_of(gathered: list[Bundle]) -> tuple[list[_Run], list[Footers]]:
     """The runs of records, and the footers of each."""
-    runs: list[Progress | tuple[LoadedBlocks, int]] = []
+    runs: list[_Run] = []
     footers: list[Footers] = []
     for bundle in gathered:
         if isinstance(bundle, LoadedBlocks):
-            runs += [(bundle, number) for number in range(len(bundle.frames))]
-            footers += [frames.footers for frames in bundle.frames]
+            tables = [frames.footers for frames in bundle.frames]
+            runs += zip(bundle.blocks, tables, strict=True)
+            footers += tables
         for step in bundle.progress:
             if isinstance(step, Progress) and (rows := step.rows):
                 runs.append(step)
