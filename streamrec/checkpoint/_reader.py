@@ -40,6 +40,7 @@ class CheckpointReader:
         return self._catalog.version
 
     def has_tensor(self, name: str | bytes) -> bool:
+        """Whether the checkpoint has a tensor of this name."""
         return _as_text(name) in self._catalog.tensors
 
     def get_tensor(self, name: str | bytes) -> Any:
@@ -67,6 +68,7 @@ class CheckpointReader:
         ).run()
 
     def get_variable_to_shape_map(self) -> dict[str, list[int]]:
+        """The shape of each tensor, by name."""
         return {name: list(tensor.shape) for name, tensor in self._catalog.tensors.items()}
 
     def get_variable_to_dtype_map(self) -> dict[str, np.dtype[Any]]:

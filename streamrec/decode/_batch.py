@@ -58,6 +58,7 @@ class Batch(Mapping[str, Any]):
 
     @property
     def cursor(self) -> Any:
+        """The position just after this batch. Pass it as `resume=` to go on with the next one."""
         if self._bookmark is not None:
             self._cursor, self._bookmark = self._bookmark(), None
         return self._cursor

@@ -75,6 +75,7 @@ class EncodedImages:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of `files`, which has no axes for the pixels."""
         return self.files.shape
 
     @property

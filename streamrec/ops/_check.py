@@ -25,6 +25,7 @@ class HistoryReport:
 
     @property
     def compatible(self) -> bool:
+        """Whether no op has a problem."""
         return not self.problems
 
 
