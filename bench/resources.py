@@ -75,6 +75,19 @@ def memory(report, scale):
                 )
 
 
+def _shuffled_memory(job):
+    return memory_in_use(job, _MEMORY_LIMITS[-1], False, shuffle=True)
+
+
+def shuffled(report, scale):
+    report.table("Peak memory of a shuffled read of five times the input", "workload", "peak", "target", "")
+    for name, job in prepare(["tabular", "images", "tokens.gz"], scale).items():
+        with tempfile.TemporaryDirectory(dir=CACHE) as folder:
+            peak = in_subprocess(_shuffled_memory, linked(job, folder, 5))
+        report.save(f"memory: {name}, shuffled", peak)
+        report.row(name, *under(peak, round(_MEMORY_LIMITS[-1] / 1e6 + _MEMORY_ALLOWANCE_MB), " MB"))
+
+
 def timer_lateness(job):
     """Milliseconds, at the 99th percentile."""
     late, decoder = [], _ours.decoder(job)
@@ -162,7 +175,7 @@ def imports(report, scale):
 
 PARTS = {
     part.__name__: part
-    for part in (memory, latency, streams, imports, _cores.workers, _cores.gil, _growth.growth)
+    for part in (memory, shuffled, latency, streams, imports, _cores.workers, _cores.gil, _growth.growth)
 }
 
 

@@ -40,6 +40,7 @@ if TYPE_CHECKING:
 _log = logging.getLogger("streamrec")
 
 _LEAST_INDEXED = 1 << 20  # A smaller compressed file is not worth looking for an index.
+_LOADS_A_WINDOW = 4
 _Item = Frames | Skip | Signal | Error
 
 
@@ -307,7 +308,9 @@ class SplitReader:
         """Call the frame reader on a worker until it has something to say."""
         scheduler, queue, split = self._scheduler, self._queue, self._split
         while True:
-            size = min(scheduler.load_size, self._options.buffer_size, queue.depth)
+            # A window keeps every buffer that it has a record of, so a track's share of it comes in several.
+            share = queue.depth // _LOADS_A_WINDOW + 1 if self._options.shuffle else queue.depth
+            size = min(scheduler.load_size, self._options.buffer_size, share)
             reserved = max(size, frames.pending_size)
             is_compressed = frames.codec not in (PLAIN, None)
             await queue.reserve(reserved, ahead=True)

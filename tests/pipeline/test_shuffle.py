@@ -1,3 +1,6 @@
+import gc
+import weakref
+
 import numpy as np
 import pytest
 
@@ -128,3 +131,20 @@ def test_a_block_whose_first_read_fails_keeps_its_own_records(tmp_path, monkeypa
 
     monkeypatch.setattr(_kernel, "read_ranges", flaky)
     assert located(tmp_path) == expected and failed
+
+
+def test_batches_that_are_kept_do_not_keep_the_buffers_of_their_window(tmp_path, monkeypatch):
+    ids, buffers, read_ranges = write_shards(tmp_path, [3000, 2000]), [], _kernel.read_ranges
+
+    def noting(*arguments, **keywords):
+        found = read_ranges(*arguments, **keywords)
+        buffers.extend(map(weakref.ref, found[0]))
+        return found
+
+    monkeypatch.setattr(_kernel, "read_ranges", noting)
+    with sr.read_batches(tmp_path, ID, shuffle=True, shuffle_bytes=100_000, buffer_size=8000) as stream:
+        batches = list(stream)
+    del stream
+    gc.collect()
+    assert buffers and not any(buffer() is not None for buffer in buffers)
+    assert sorted(np.concatenate([batch["id"] for batch in batches])) == ids
