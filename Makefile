@@ -6,7 +6,7 @@ KERNEL_SOURCES := $(wildcard $(addprefix streamrec/_kernel/_compiled/,*.pyx *.px
 FUZZ_SECONDS ?= 150
 
 .PHONY: help demo test lint format everything bench bench-all bench-peers soak fuzz sanitize test-arm \
-	test-installs protos clean
+	test-installs api protos clean
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.* ## /\1\t/p' Makefile | expand -t 16
@@ -27,7 +27,7 @@ $(VENV)/.group-%: $(VENV)/.made pyproject.toml
 .PRECIOUS: $(VENV)/.group-%
 TESTING := $(VENV)/.package $(VENV)/.group-test
 BENCHING := $(TESTING) $(VENV)/.group-oracle $(VENV)/.group-bench
-EVERYTHING := $(BENCHING) $(VENV)/.group-training $(VENV)/.group-lint $(VENV)/.group-build
+EVERYTHING := $(BENCHING) $(VENV)/.group-training $(VENV)/.group-lint $(VENV)/.group-build $(VENV)/.group-docs
 
 demo: $(VENV)/.package $(VENV)/.group-examples ## Write a few gzip shards, and stream them into safetensors
 	$(BIN)/python examples/demo.py
@@ -85,8 +85,15 @@ sanitize: $(TESTING) $(VENV)/.group-build ## The kernel's tests under AddressSan
 test-arm: $(TESTING) ## The kernel's C on aarch64, under QEMU
 	$(BIN)/python -m tests.kernel.aarch64
 
-test-installs: $(VENV)/.group-build ## Install from a wheel, the sdist and git, and with no compiler
+test-installs: $(VENV)/.group-build ## Install from a wheel, the sdist and git, with and without extras
 	$(BIN)/python -m tests.installs $(PYTHONS)
+
+# pdoc only warns of a module or name that it cannot load. An annotation that it cannot resolve is shown as text.
+api: $(VENV)/.package $(VENV)/.group-training $(VENV)/.group-docs ## Build the API reference in build/api
+	rm -rf build/api
+	$(BIN)/python -W error::UserWarning -W 'ignore:Error parsing type annotation' -m pdoc \
+		--docformat google --no-show-source --output-directory build/api \
+		streamrec $(addprefix streamrec.,torch grain ray testing)
 
 protos: $(VENV)/.package $(VENV)/.group-oracle ## Rebuild the descriptor set after a change in protos/
 	$(BIN)/python protos/generate.py

@@ -454,5 +454,6 @@ def takes_options(function: _F) -> _F:
         for name in names
         if name in TABLE and f"    {name}: " not in own
     ]
-    wrapper.__doc__ = "\n".join([own, "", "Options:", *lines]) if lines else own
+    # help() reads the wrapper's docstring, and the API reference reads that of the function inside it.
+    wrapper.__doc__ = function.__doc__ = "\n".join([own, "", "Keyword Args:", *lines]) if lines else own
     return cast("_F", wrapper)

@@ -27,9 +27,11 @@ class Stats:
     bytes: int = 0
     """Uncompressed size of those records, 16 bytes of framing each included."""
     batches: int = 0
+    """Batches delivered."""
     skips: int = 0
     """Damaged ranges, records that did not fit and quarantined files."""
     skipped_bytes: int = 0
+    """Uncompressed size of the ranges that were skipped."""
     seconds: float = 0.0
     """From the start of the stream to its latest delivery or its end."""
     stages: dict[StageName, StageTime] = field(
@@ -38,7 +40,9 @@ class Stats:
     """The time of each stage. In `ingest`, the consumer is the sink."""
 
     files: int = 0
+    """Files in the source."""
     files_done: int = 0
+    """Files that have been read to their end."""
     files_left_out: int = 0
     """Files and folders that the default patterns kept out of the source. A folder counts as one."""
     left_out: dict[str, str] = field(default_factory=dict)
@@ -46,6 +50,7 @@ class Stats:
     stored_bytes: int = 0
     """Size in storage of what there is to read, where it is known."""
     stored_bytes_read: int = 0
+    """Bytes read from storage, before inflating."""
     retries: int = 0
     """Storage calls that failed and were tried again."""
     transient_faults: int = 0
@@ -54,6 +59,7 @@ class Stats:
     backlog_files: int = 0
     """Files known to hold data that has not been read yet."""
     backlog_bytes: int = 0
+    """Size of the data that is known and has not been read yet."""
     lag_seconds: float = 0.0
     """How long the oldest of that data has been known."""
     unfinished: dict[str, int] = field(default_factory=dict)
@@ -68,7 +74,7 @@ class Stats:
     held: dict[str, str] = field(default_factory=dict)
     """Files that are not read yet, since they may still be arriving or be half of a move, and why."""
     renames: int = 0
-    """Files that went on from the line of a name that had lost them."""
+    """Files that were recognized under a new name, and read on from where they were."""
     copies: int = 0
     """Files that were read as new, although another name held the same records."""
     rewrites: int = 0
@@ -85,16 +91,22 @@ class Stats:
     error_rate: float = 0.0
     """The share of a job's recent records that were rejected, as `max_error_rate` sees it."""
     dead_letters: int = 0
-    """Those that have been committed."""
+    """Dead letters that have been committed."""
     dead_letter_kinds: dict[str, int] = field(default_factory=dict)
+    """The number of committed dead letters of each kind."""
     uncommitted_records: int = 0
     """Read or rejected, and waiting for their commit."""
     uncommitted_bytes: int = 0
+    """Size of the records that wait for their commit."""
     uncommitted_since: float | None = None
     """When the first of those was written, as `time.time()` gives it."""
     rows_written: int = 0
+    """Rows that the sink has committed."""
     commits: int = 0
+    """Commits that succeeded."""
     commit_seconds: float = 0.0
+    """Total time that the commits took."""
     sink_retries: int = 0
+    """Replays after a failure of the sink."""
     last_commit_time: float | None = None
-    """As `time.time()` gives it."""
+    """When the latest commit succeeded, as `time.time()` gives it."""

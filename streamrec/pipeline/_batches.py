@@ -190,8 +190,8 @@ def read_batches(
                 batch["label"], batch["tokens"].values, batch.cursor
 
     `source` is as for `read_records`. `decoder` is a mapping of feature specs, None for every feature, one
-    of `SequenceExample`, `Tensors`, `Events` and `Payloads`, or a function from payloads to columns. A
-    `Dataset` is a source that has its own decoder.
+    of `SequenceExample`, `Protobuf`, `Tensors`, `Events` and `Payloads`, or a function from payloads to
+    columns. A `Dataset` is a source that has its own decoder.
 
     `batch_size`, `drop_remainder`, `transform` and `provenance` shape the batches. `shuffle` gives a random
     order that `seed` and `epoch` reproduce. The other options are those of `read_records`.
