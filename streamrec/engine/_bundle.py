@@ -145,6 +145,7 @@ class LoadedBlocks(Bundle):
     """Whole blocks of a shuffle that were loaded together, with their `frames`.
 
     It has no `progress`. A window takes hundreds of blocks, and needs the steps of only a few of them.
+    So it cannot be cut or located as other bundles are, and it goes no further than the shuffle.
     """
 
     blocks: list[Split]

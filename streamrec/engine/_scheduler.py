@@ -38,7 +38,7 @@ from streamrec.storage._files import Descriptor
 from streamrec.storage._input import Input
 
 _T = TypeVar("_T")
-_Step = Coroutine[Any, Any, Any]
+_Coroutine = Coroutine[Any, Any, Any]
 
 # Tasks with lower numbers go first. Later stages do, because they free memory and find their input in the
 # CPU's cache. Loads have their split's number in the queue. Only one thread can inflate a file, so the next
@@ -58,7 +58,7 @@ class Condition:
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._ready = scheduler._ready
-        self._waiters: list[tuple[_Step, Task[Any]]] = []
+        self._waiters: list[tuple[_Coroutine, Task[Any]]] = []
 
     def __await__(self) -> Generator[Any, None, None]:
         yield self._waiters
@@ -80,7 +80,7 @@ class Task(Generic[_T]):
         self.done = False
         self.error: BaseException | None = None
         self.seconds = 0.0
-        self._waiters: list[tuple[_Step, Task[Any]]] = []
+        self._waiters: list[tuple[_Coroutine, Task[Any]]] = []
 
     def __await__(self) -> Generator[Any, None, _T]:
         if not self.done:
@@ -107,8 +107,8 @@ class Scheduler:
         self._enough = (self.depth - 2) * USUAL_RESULT_BYTES
         self._pool = user_code_pool if runs_user_code else compute_pool
         self._lock = threading.Lock()
-        self._ready: deque[tuple[_Step, Task[Any]]] = deque()
-        self._steps: set[_Step] = set()
+        self._ready: deque[tuple[_Coroutine, Task[Any]]] = deque()
+        self._coroutines: set[_Coroutine] = set()
         self._queue: list[tuple[int, int, Task[Any], Callable[..., Any], tuple[object, ...]]] = []
         self._arrivals = itertools.count()
         self._workers = self._busy = self._held = 0
@@ -138,11 +138,11 @@ class Scheduler:
         self._call_on_loop(self._start_on_loop, task, function, args)
         return task
 
-    def spawn(self, step: Coroutine[Any, Any, _T]) -> Task[_T]:
+    def spawn(self, coroutine: Coroutine[Any, Any, _T]) -> Task[_T]:
         """Run a coroutine beside the caller."""
         task: Task[_T] = Task(None)
-        self._steps.add(step)
-        self._ready.append((step, task))
+        self._coroutines.add(coroutine)
+        self._ready.append((coroutine, task))
         return task
 
     async def in_order(
@@ -306,9 +306,9 @@ class Scheduler:
         with self._lock:
             self._is_stopped = True
             self._queue.clear()
-            for step in self._steps:
-                step.close()
-            self._steps.clear()
+            for coroutine in self._coroutines:
+                coroutine.close()
+            self._coroutines.clear()
             self._ready.clear()
         with anyio.move_on_after(_GRACE_SECONDS):  # Running tasks get a moment to end.
             while self._busy:
@@ -358,7 +358,7 @@ class Scheduler:
                     self._busy -= 1
                     self._finish(task)
                     task = None
-                self._resume_steps()
+                self._resume_ready()
                 if self._is_stopped or not self._queue:
                     self._workers -= 1
                     return
@@ -388,18 +388,18 @@ class Scheduler:
                 times.waited += now - self._clock
             self._clock = now
 
-    def _resume_steps(self) -> None:
+    def _resume_ready(self) -> None:
         ready = self._ready
         while ready and not self._is_stopped:
-            step, task = waiter = ready.popleft()
+            coroutine, task = waiter = ready.popleft()
             try:
-                step.send(None).append(waiter)
+                coroutine.send(None).append(waiter)
                 continue
             except StopIteration as returned:
                 task.result = returned.value
             except BaseException as error:
                 task.error = error
-            self._steps.discard(step)
+            self._coroutines.discard(coroutine)
             self._finish(task)
 
 

@@ -1,9 +1,10 @@
 """Reading one split: from its bytes to bundles of checked records, and the progress that they make.
 
-There are two ways to load the bytes, and both end in `_take`. A file on a local disk is loaded in ranges, on
-all the workers at once (see `_local`). Everything else is read in steps: a `FrameReader` takes what an input
-has fetched, inflates it if need be, and cuts it into frames. The steps also take over from the ranges at
-anything unusual, so damage, growth and errors are dealt with in one place.
+There are three ways to load the bytes, and all end in `_take`. A small local split comes loaded already (see
+`take_whole`). A larger one that is plain or indexed is loaded in ranges, on all the workers at once (see
+`_local`). Everything else is read in steps: a `FrameReader` takes what an input has fetched, inflates it if
+need be, and cuts it into frames. The steps also take over from the other two ways at anything unusual, so
+damage, growth and errors are dealt with in one place.
 
 Whenever the file is opened at a place behind its start, the frame before that place is read again. If that
 frame differs, the file is not the one that was being read. Damage counts only if a second read confirms it.

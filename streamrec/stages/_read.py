@@ -120,13 +120,13 @@ async def decode(
 ) -> AsyncIterator[tuple[list[Decoded], int]]:
     """Decode the cuts on the workers, and give the results in order, each with its number of records."""
 
-    def decode(cut: Cut, nbytes: int) -> tuple[list[Decoded], int, int]:
+    def decode_cut(cut: Cut, nbytes: int) -> tuple[list[Decoded], int, int]:
         return decoding(cut), len(cut.bundle), nbytes
 
     async def calls() -> AsyncIterator[tuple[Callable[[], tuple[list[Decoded], int, int]], int]]:
         async for cut in cuts:
             nbytes = cut.bundle.nbytes
-            waiting = [(partial(decode, cut, nbytes), pace.expected_bytes(len(cut.bundle), nbytes))]
+            waiting = [(partial(decode_cut, cut, nbytes), pace.expected_bytes(len(cut.bundle), nbytes))]
             del cut  # This coroutine must not keep the payloads alive while it waits for the next.
             yield waiting.pop()
 
