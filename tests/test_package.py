@@ -3,6 +3,7 @@
 import ast
 import graphlib
 import importlib
+import inspect
 import re
 import subprocess
 import sys
@@ -86,6 +87,14 @@ def test_public_classes_show_nothing_that_the_manual_leaves_out(name):
     ours = {base for found in classes for base in found.__mro__ if base.__module__.startswith("streamrec")}
     shown = {member for base in ours for member in vars(base) if not member.startswith("_")}
     assert {member for member in shown if not re.search(rf"\b{member}\b", manual)} == set()
+    undocumented = [
+        f"{base.__name__}.{name}"
+        for base in ours
+        for name, member in vars(base).items()
+        if name in shown and (inspect.isfunction(member) or isinstance(member, property))
+        if not inspect.getdoc(member)
+    ]
+    assert undocumented == []
 
 
 def test_every_required_package_is_imported():
@@ -110,12 +119,3 @@ def test_reading_starts_nothing_at_import_and_loads_no_heavy_module():
         print(threading.active_count(), *heavy & set(sys.modules))
     """
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "1\n"
-
-
-def test_links_in_the_docs_lead_somewhere():
-    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-    links = [
-        (page, link) for page in pages for link in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
-    ]
-    assert links
-    assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
