@@ -175,8 +175,8 @@ class _Work:
             else:
                 whole = np.empty(self._stored_shape(number), self._dtype)
                 decode_file(file, header, whole)
-                window = spec._window(header.height, header.width, self._seeds[number])
-                _kernel.resize(whole, *window, out=out)
+                top, left, height, width, flip = spec._window(*size, self._seeds[number])
+                _kernel.resize(whole, top, left, height, width, flip, out)
         except BrokenImage as failure:
             self.failures[number] = BrokenImage(failure.reason, failure.limit)  # Without the frames it holds.
 
