@@ -369,6 +369,8 @@ class SplitReader:
         split, options = self._split, self._options
         error = item.error if isinstance(item, Skip) else item
         offset = error.offset or 0
+        if self._must_overlap and isinstance(item, Skip) and item.start == item.end:
+            return True  # A damaged member ends where the frame before the place starts. That was reported.
         if isinstance(error, DataLossError) and offset >= self._confirmed and split.entry.replayable:
             if offset >= split.settled:
                 self._end(Ending("reading", cause=error))

@@ -251,3 +251,17 @@ def test_the_kernel_loads_local_files_in_every_setting(tmp_path, monkeypatch, se
         Path(folder, "a").write_bytes(numbered(0, 5000))
         seen = [n for values, _ in numbers(folder, **SETTINGS[setting]) for n in values]
     assert sorted(seen) == list(range(5000)) and sum(loaded) >= 4900
+
+
+@pytest.mark.parametrize("options", [{}, {"shuffle": True, "shuffle_bytes": 1}])
+def test_a_read_resumes_behind_the_first_record_after_a_damaged_member(tmp_path, options):
+    damaged = gzip.compress(numbered(0, 3))
+    write_all(tmp_path, [flip(damaged, len(damaged) - 6) + gzip.compress(numbered(3, 3))])
+    options = {"on_error": "skip", "batch_size": 1, **options}
+    with sr.read_batches(tmp_path, NUMBER, **options) as stream:
+        cursors = [batch.cursor for batch in stream]
+    assert len(cursors) == 6
+    for done, cursor in enumerate(cursors, 1):
+        with sr.read_batches(tmp_path, NUMBER, resume=cursor, **options) as stream:
+            assert [batch["n"].item() for batch in stream] == list(range(done, 6))
+        assert stream.stats.skips == (done <= 3)
