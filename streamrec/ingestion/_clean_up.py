@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import logging
 import math
@@ -37,7 +38,7 @@ from streamrec.plan._tracked import TrackedPlan
 from streamrec.storage._entry import Entry
 from streamrec.storage._files import FileSystems
 from streamrec.storage._retry import Calls
-from streamrec.storage._urls import Url, as_url, display, is_http, is_url, join
+from streamrec.storage._urls import Url, as_url, display, is_http, is_url, join, parent
 
 _log = logging.getLogger("streamrec")
 
@@ -112,7 +113,9 @@ class CleanUp:
             self._deadline = clock.now() + _SECONDS_AFTER_A_STOP if is_stopped else None
             self._put_off.clear()
         ledger = Ledger(state)
-        ledger.record(*((key, None) for key, line in self._removed.items() if ledger.get(key) == line))
+        ledger.record(
+            *((key, None) for key, line in self._removed.items() if _is_same(ledger.get(key), line))
+        )
         await self._sweep(ledger, ledger.state)
         is_changed = ledger.state.serial != state.serial
         return Cursor(cursor._bookmark._replace(state=ledger.state)) if is_changed else None
@@ -158,6 +161,11 @@ class CleanUp:
                 return True
         return False
 
+    def _leads_back(self, folder: str, target: str) -> bool:
+        """Blocking. Whether a file that moves from `folder` to the folder `target` would be read again."""
+        here, there = (display(each) if is_url(each) else os.path.realpath(each) for each in (folder, target))
+        return here == there or self._is_listed(target)
+
     def _is_ours(self, state: object) -> TypeGuard[LedgerState]:
         """A commit from before the sources changed may call other files by the same names."""
         return isinstance(state, LedgerState) and state.names == self._plan.state.names
@@ -167,7 +175,7 @@ class CleanUp:
             await io_pool.run(self._leaving, committed),
             await io_pool.run(self._ripe, ledger.state),
         )
-        self._removed = {key: line for key, line in self._removed.items() if leaving.get(key) == line}
+        self._removed = {key: line for key, line in self._removed.items() if _is_same(leaving.get(key), line)}
         self._put_off = {key: value for key, value in self._put_off.items() if key in leaving}
         for start in range(0, len(ripe), 8 * _LOCAL_AT_ONCE):
             idle = [item for item in ripe[start : start + 8 * _LOCAL_AT_ONCE] if self._is_idle(ledger, *item)]
@@ -215,12 +223,13 @@ class CleanUp:
         """It gives whether the files were on a local disk."""
         plan, now, chosen = self._plan, clock.now(), {}
         for key, line in lines:
-            live = ledger.get(key)
+            # After the read, `ledger` has only what is committed, and the plan's may know of another name.
+            is_current = _is_same(ledger.get(key), line) and _is_same(plan.ledger.get(key), line, LEAVING)
             # A like file that waits may be a link or a copy, which only this line can tell.
             is_awaited = line.place.head in self._awaited or (line.size, line.mtime) in self._awaited
             is_free = key not in plan.files and not is_awaited
             is_due = key not in self._removed and self._put_off.get(key, (now,))[0] <= now
-            if is_free and is_due and live is not None and live._replace(gone=0) == line._replace(gone=0):
+            if is_free and is_due and is_current:
                 chosen[key] = line
                 plan.files[key] = File(Entry(key, key), Phase.LEAVING, now, now)
         if not chosen:
@@ -249,10 +258,13 @@ class CleanUp:
             kinds.add(answer := self._file_systems.is_local(entry))
             return answer
 
+        leads_back = functools.cache(self._leads_back)
         for key, line in lines.items():
             location, source = naming.location_of(name_in(key))
             target = self._move_to and join(self._move_to, *_path_under_target(name_in(key)))
             try:
+                if target and leads_back(parent(location), parent(target)):
+                    raise OSError(f"move_to would put it at {display(target)}, to be read again")
                 if not (only_set_aside or DISPLACED in key):
                     outcome = remove(location, line, target, is_local)
                 else:
@@ -303,17 +315,16 @@ class CleanUp:
         elif outcome is Outcome.KEPT:
             self._put_off[key] = now + _AGAIN_SECONDS, outcome
             return
-        elif not (plan.is_complete or (was_absent and self._is_all_recognised(now))):
+        elif not plan.would_have_found(key, line, was_absent=was_absent):
             self._put_off[key] = now + self._options.tail_timeout, outcome
             return
         self._removed[key] = line
         if (live := ledger.get(key)) is not None and live.place == line.place:
             ledger.record((key, None))
 
-    def _is_all_recognised(self, now: float) -> bool:
-        """Whether a renamed file would have claimed its line by now."""
-        stats = self._plan.stats
-        return self._options.follow and stats.lag_seconds < self._options.tail_timeout
+
+def _is_same(live: Line | None, line: Line, granted_flags: int = 0) -> bool:
+    return live is not None and live._replace(gone=line.gone, flags=live.flags | granted_flags) == line
 
 
 def _likenesses(files: list[File]) -> set[object]:

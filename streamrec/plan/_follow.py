@@ -24,6 +24,7 @@ from streamrec._errors import printable
 from streamrec.discovery._watch import Changes, Watcher
 from streamrec.plan._file import File, Phase, clock
 from streamrec.plan._identity import Wait, move_seconds
+from streamrec.plan._line import Line
 from streamrec.plan._recognize import Later
 from streamrec.plan._split import Progress, Split
 from streamrec.plan._tracked import MOST_NOTED_GONE, PLANNED_AT_ONCE, TrackedPlan
@@ -240,6 +241,11 @@ class FollowPlan(TrackedPlan):
         if not self._ready:
             self._ready += self._news_of_the_ledger()
             self._wake()
+
+    def would_have_found(self, key: str, line: Line, *, was_absent: bool) -> bool:
+        stats = self.stats
+        is_current = _SOURCE not in stats.storage_errors and stats.lag_seconds < self.options.tail_timeout
+        return was_absent and is_current
 
     def note_cleaned(self, name: str) -> None:
         file = self.files.pop(name)

@@ -7,6 +7,7 @@ import os
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from typing import Self
 
+import numpy as np
 from anyio.abc import TaskGroup
 
 from streamrec import _kernel
@@ -146,6 +147,28 @@ class Probe:
         if verdict is None and thorough and place.last_size:
             verdict = await self._replay(place, False)  # Records that rotted after use prove nothing.
         return bool(verdict)
+
+    async def mended(self, place: Place) -> Place | None:
+        """Where to go on, if the file is what was read up to `place`, with skipped damage put right.
+
+        That is judged by the first and the last good record. Damage behind the last may have been cut off.
+        """
+        has_head = has_gaps = False
+        async with self.steps(self._origin._replace(gaps=True)) as steps:
+            async for step in steps:
+                if step.digests is None:
+                    has_gaps = True
+                    continue
+                has_head = has_head or bool((digest_terms(step.footers) == place.head).any())
+                if not place.last_size:
+                    if len(rows := np.flatnonzero(step.digests == place.digest)):
+                        return step.place_after(rows.item(0))._replace(gaps=has_gaps)
+                elif len(rows := np.flatnonzero(step.footers[:, 0] == place.offset)):
+                    found = step.place_after(rows.item(0))  # It keeps `gaps`: some records were never read.
+                    return found if has_head and found.last_crc == place.last_crc else None
+                if step.place.offset >= place.offset:
+                    break
+        return None
 
     async def _replay(self, place: Place, thorough: bool) -> bool | None:
         """None where new damage is in the way."""

@@ -102,6 +102,10 @@ class Recognizer:
         own = line if line is not None and line.place.offset > self._origin.offset else None
         async with self._probe(entry) as probe, contextlib.AsyncExitStack() as stack:
             holds, is_sealed = await self._holds(probe, entry, own) if own else (False, False)
+            may_be_mended = own and not holds and own.place.gaps and self._options.files == "growing"
+            if own and may_be_mended and (place := await probe.mended(own.place)):
+                own, holds = own._replace(place=place), True
+                _log.info("%s: its damage has been mended, and reading goes on", printable(entry.path))
             file.head = file.digest = own.place.head if own and holds else await probe.head()
             is_empty = not (file.head or probe.met_damage) and (
                 probe.stopped_by is Signal.END or probe.stopped_by is Signal.UNFINISHED
@@ -196,6 +200,12 @@ class Recognizer:
         for other in (*shorter, *longer):
             if other.relation != "copy" and ledger.get(other.key) != other.line:
                 raise Later
+            if (
+                other.relation == "rename"
+                and (was := self._files.get(other.key))
+                and was.phase is Phase.LEAVING
+            ):
+                raise Later  # It may be clean-up that has taken the other file away.
         if self._reading.get(head, {}).keys() - busy.keys():
             raise Later
         now = clock.now()

@@ -61,6 +61,7 @@ class TrackedPlan(Plan):
         if failure is not None:
             raise failure
         self._roll = await self._new_roll()
+        self._listed_at = whole_seconds(clock.now())
         entries = await self._list_present(self._roll)
         if len(self.source.paths) > 1:
             entries = [
@@ -370,6 +371,17 @@ class TrackedPlan(Plan):
             if line and line.state == "quarantined"
             else f"after {line.place.records if line else 0} of its records were read",
         )
+
+    def would_have_found(self, key: str, line: Line, *, was_absent: bool) -> bool:
+        """Whether a line's file, which is absent, would have been recognised by now under any other name.
+
+        With `was_absent`, it has been absent for `tail_timeout`. A pass knows only the names of its listing.
+        """
+        if not self.is_complete or self._roll is None:
+            return False
+        if DISPLACED in key:
+            return line.gone < self._listed_at
+        return key not in self._listed and not self._roll.has_met(key)
 
     def note_cleaned(self, name: str) -> None:
         """Clean-up has finished with a file, whether or not it removed it."""

@@ -1,15 +1,20 @@
 """`after_commit`: which files go, which stay, and what a kill at any step leaves."""
 
+import asyncio
 import gzip
 import os
 import subprocess
 import sys
+import threading
 
 import pytest
 
 import streamrec as sr
 from streamrec.discovery._source import glob
-from streamrec.ingestion import _remove
+from streamrec.discovery._watch import Watcher
+from streamrec.ingestion import _clean_up, _remove
+from streamrec.plan._recognize import Recognizer
+from streamrec.plan._tracked import TrackedPlan
 from tests.support.frames import flip, frames
 from tests.support.ingesting import Memory
 from tests.support.shards import ID, append_ids, numbered, read_ids, write_ids, write_shards
@@ -139,6 +144,99 @@ async def test_a_line_outlives_a_folder_that_is_away(source, sink, monkeypatch):
         await sink.caught_up()
     away.rename(source)
     assert (await sink.run(source, **DELETE), names(source)) == ([], [])
+
+
+async def test_a_file_that_is_renamed_during_a_pass_is_not_read_again(source):
+    class Rotating(Memory):
+        async def write(self, batch):
+            await super().write(batch)
+            if (source / "a").exists():
+                (source / "a").rename(source / "a.1")
+
+    write_ids(source / "a", [1, 2])
+    sink = Rotating()
+    for _ in range(2):
+        await sink.run(source, **DELETE)
+    assert (sink.ids, names(source), sink.states) == ([1, 2], [], {})
+
+
+async def test_a_line_stays_while_the_name_that_has_taken_it_on_is_not_committed(source, sink, monkeypatch):
+    write_ids(source / "a", [1, 2])
+    with monkeypatch.context() as patch:
+        patch.setattr(_remove, "_is_being_written", lambda path: os.stat(path))
+        await sink.run(source, **DELETE)
+    (source / "a").rename(source / "b")
+    stop, more = asyncio.Event(), TrackedPlan.more
+
+    async def stop_at_the_end(plan):
+        while await more(plan):
+            pass
+        stop.set()
+        await asyncio.Event().wait()
+
+    with monkeypatch.context() as patch:
+        patch.setattr(TrackedPlan, "more", stop_at_the_end)
+        await sink.run(source, stop=stop, **DELETE)
+    await sink.run(source, **DELETE)
+    assert sink.ids == [1, 2]
+
+
+async def test_a_line_outlives_a_listing_that_fails(source, sink, monkeypatch, clock):
+    async def fail(watcher):
+        raise PermissionError("a folder cannot be read")
+
+    def look(*arguments):
+        looks.append(outcome := _remove.remove(*arguments))
+        return outcome
+
+    write_ids(source / "a", [1, 2])
+    looks = []
+    monkeypatch.setattr(_clean_up, "remove", look)
+    async with sink.following(source, after_commit="delete"):
+        await sink.until(lambda: sink.ids)
+        with monkeypatch.context() as patch:
+            patch.setattr(Watcher, "poll", fail)
+            await sink.until(lambda: sink.stats.storage_errors)
+            (source / "a").rename(source / "b")
+            await sink.until(lambda: clock.advance(100) or len(looks) > 2 or not sink.states)
+    await sink.run(source)
+    assert sink.ids == [1, 2]
+
+
+async def test_an_equal_file_that_comes_during_a_removal_is_no_rename(source, sink, monkeypatch):
+    def remove_and_wait(*arguments):
+        outcome = _remove.remove(*arguments)
+        if not examined.is_set():
+            write_ids(source / ".b", [1, 2]).rename(source / "b")
+            examined.wait(60)
+        return outcome
+
+    async def noting(self, file, entry):
+        try:
+            return await recognize(self, file, entry)
+        finally:
+            if entry.name == "b":
+                examined.set()
+
+    examined, recognize = threading.Event(), Recognizer.recognize
+    monkeypatch.setattr(_clean_up, "remove", remove_and_wait)
+    monkeypatch.setattr(Recognizer, "recognize", noting)
+    write_ids(source / "a", [1, 2])
+    async with sink.following(source, **DELETE):
+        await sink.until(lambda: sink.stats.files_cleaned == 2)
+    assert (sink.ids, sink.stats.renames) == ([1, 2, 1, 2], 0)
+
+
+@pytest.mark.parametrize(("sources", "to"), [(["in/in/x"], "in/in"), (["in/in", "in/b"], "in"), (["in"], "")])
+async def test_no_file_is_moved_to_where_it_would_be_read_again(source, sink, tmp_path, sources, to):
+    (source / "in").mkdir()
+    path = write_ids(source / "in" / "x", [1])
+    write_shards(source / "b", [0])
+    sources = [tmp_path / each for each in sources]
+    for _ in range(2):
+        await sink.run(sources, after_commit="move", move_to=tmp_path / to, retain=0)
+    assert (sink.ids, path.exists()) == ([1], True)
+    assert "read again" in sink.stats.storage_errors[str(path)]
 
 
 async def test_moving_keeps_folders_and_overwrites_nothing(source, sink, tmp_path):

@@ -108,6 +108,40 @@ async def test_a_file_with_only_the_first_record_of_another_is_given_a_moment(tm
     assert await sink.run(tmp_path) + await sink.run(tmp_path) == ([] if is_copy else [0])
 
 
+NINE = frames(numbered(range(9)))
+
+
+@pytest.mark.parametrize("follow", [False, True])
+@pytest.mark.parametrize(
+    ("damaged", "unread"),
+    [
+        (flip(NINE, 14), 0),
+        (flip(NINE, len(NINE) // 2), 4),
+        (flip(NINE, len(NINE) - 6), None),
+        (NINE + b"x" * 400, None),
+    ],
+    ids=["first", "middle", "last", "junk at the end"],
+)
+async def test_mending_skipped_damage_repeats_nothing(tmp_path, sink, damaged, unread, follow):
+    (tmp_path / "a").write_bytes(damaged)
+    await sink.run(tmp_path, on_error="skip")
+    write_ids(tmp_path / ".a", range(12)).rename(tmp_path / "a")
+    if follow:
+        async with sink.following(tmp_path, on_error="skip"):
+            await sink.until(lambda: 11 in sink.ids)
+    await sink.run(tmp_path, on_error="skip", after_commit="delete", retain=0)
+    assert sink.ids == [number for number in range(12) if number != unread]
+    assert (tmp_path / "a").exists() == (unread is not None)
+
+
+@pytest.mark.parametrize("ids", [[20, *range(1, 9)], [*range(8), 20]])
+async def test_other_content_in_the_place_of_a_damaged_file_is_new(tmp_path, sink, ids):
+    (tmp_path / "a").write_bytes(flip(NINE, len(NINE) // 2))
+    await sink.run(tmp_path, on_error="skip")
+    write_ids(tmp_path / "a", ids)
+    assert await sink.run(tmp_path, on_error="skip") == sorted(ids)
+
+
 async def half_read(sink, folder):
     write_ids(folder / "a", range(100))
     assert await sink.run(folder, limit=10) == list(range(10))
