@@ -17,7 +17,7 @@ import streamrec as sr
 PACKAGE = Path(sr.__file__).parent
 ROOT = Path(__file__).parent.parent
 LAYERS = [
-    {"_kernel", "_proto", "_errors", "_extras", "_threads", "_checks", "_stats", "_options"},
+    {"_kernel", "_proto", "_errors", "_extras", "_threads", "_pages", "_checks", "_stats", "_options"},
     {"storage"},
     {"discovery"},
     {"records"},

@@ -8,9 +8,9 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
-from streamrec import _kernel
+from streamrec import _kernel, _pages
 from streamrec._errors import CursorError
 from streamrec.commit._destination import LOG_FOLDER, Checksum
 from streamrec.pipeline._cursor import Cursor
@@ -83,7 +83,7 @@ def is_publishable(path: str) -> bool:
     return is_plain and names[0] not in (LOG_FOLDER, "_delta_log")
 
 
-def encode(state: LogState, since: LogState) -> bytes:
+def encode(state: LogState, since: LogState) -> bytes | memoryview:
     """The file that turns `since` into `state`. A snapshot is the change since the empty state."""
     fields: dict[str, Any] = {
         "version": VERSION,
@@ -98,14 +98,12 @@ def encode(state: LogState, since: LogState) -> bytes:
         if getattr(state, name) != getattr(since, name):
             fields[name] = getattr(state, name)
     cursor = state.cursor if state.proposed is None else state.proposed
-    text, blocks = (
-        ("", bytearray()) if cursor is None or cursor is since.cursor else cursor._to_parts(since.cursor)
-    )
+    text, blocks = ("", []) if cursor is None or cursor is since.cursor else cursor._to_parts(since.cursor)
     lines = f"{json.dumps(fields)}\n{text}".encode()
     if not blocks:
         return seal(lines)
-    blocks[:0] = _first_line([lines, b"\n", memoryview(blocks)]) + lines + b"\n"
-    return cast("bytes", blocks)  # A copy would double the memory that a large ledger's snapshot takes.
+    body: list[bytes | memoryview] = [lines, b"\n", *blocks]
+    return _pages.joined([_first_line(body), *body])
 
 
 def _intent_fields(intent: Intent) -> dict[str, Any]:

@@ -137,7 +137,7 @@ class Destination(ABC):
     def chunks(self, name: str) -> Iterator[bytes]: ...
 
     @abstractmethod
-    def create(self, name: str, data: bytes) -> None:
+    def create(self, name: str, data: bytes | memoryview) -> None:
         """Write a new file durably. Raises FileExistsError if the name is taken."""
 
     @abstractmethod

@@ -58,7 +58,7 @@ class Folder(Destination):
         with open(self.path_of(name), "rb", buffering=0) as file:
             yield from iter(lambda: file.read(CHUNK_SIZE), b"")
 
-    def create(self, name: str, data: bytes) -> None:
+    def create(self, name: str, data: bytes | memoryview) -> None:
         self._write(name, [data])
 
     def delete(self, name: str) -> None:
@@ -85,7 +85,7 @@ class Folder(Destination):
         else:
             sync_path(os.path.dirname(self.path_of(new_name)))
 
-    def _write(self, name: str, chunks: Iterable[bytes]) -> None:
+    def _write(self, name: str, chunks: Iterable[bytes | memoryview]) -> None:
         spool = self.spool(name)
         try:
             for chunk in chunks:

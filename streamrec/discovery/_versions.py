@@ -65,7 +65,8 @@ class Chunk(NamedTuple):
 
     @classmethod
     def of(cls, names: Iterable[str], keys: Keys, versions: Numbers) -> Chunk:
-        return cls(zstandard.compress("\0".join(names).encode("utf-8", "surrogatepass"), 1), keys, versions)
+        compressed = zstandard.compress("\0".join(names).encode("utf-8", "surrogatepass"), 1)
+        return cls(bytes(memoryview(compressed)), keys, versions)  # The original is as large as its input.
 
 
 def names_in(chunk: bytes) -> list[str]:

@@ -51,9 +51,9 @@ class Cursor:
         out, and `from_json` needs that cursor as its `base`."""
         return self._text(self._bookmark.state.to_json(since and since._bookmark.state))
 
-    def _to_parts(self, since: Cursor | None) -> tuple[str, bytearray]:
+    def _to_parts(self, since: Cursor | None) -> tuple[str, list[memoryview]]:
         """For commit logs: the JSON has the sizes of a ledger's blocks, and the blocks come beside it."""
-        state, blocks = self._bookmark.state, bytearray()
+        state, blocks = self._bookmark.state, list[memoryview]()
         if not isinstance(state, LedgerState):
             return self.to_json(since), blocks
         return self._text(state.to_json(since and since._bookmark.state, blocks)), blocks

@@ -16,6 +16,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
+from streamrec import _pages
 from streamrec._errors import CursorError
 from streamrec._threads import io_pool
 from streamrec.plan._line import ROW, SHARED, FileProgress, Line
@@ -121,8 +122,8 @@ class LedgerState:
         is_same = self.journal is other.journal and (self.length, self.latest) == (other.length, other.latest)
         return is_same or not self.changes_since(other)
 
-    def to_json(self, since: object, attached: bytearray | None = None) -> dict[str, object]:
-        """With `attached`, the table's blocks are put there, and the JSON has only their sizes."""
+    def to_json(self, since: object, attached: list[memoryview] | None = None) -> dict[str, object]:
+        """With `attached`, an empty list, the blocks are put there, and the JSON has only their sizes."""
         base = since if isinstance(since, LedgerState) else None
         fields: dict[str, object] = {"serial": self.serial, "since": base and base.serial}
         if base is None or base.names != self.names:
@@ -130,10 +131,8 @@ class LedgerState:
         if base is None and attached is None:
             fields["blocks"] = [base64.b64encode(block.to_bytes()).decode() for block in self.table.blocks]
         elif base is None and attached is not None:
-            fields["blocks"] = sizes = []
-            for data in map(Block.to_bytes, self.table.blocks):
-                attached += data
-                sizes.append(len(data))
+            attached += (_pages.joined([block.to_bytes()]) for block in self.table.blocks)
+            fields["blocks"] = list(map(len, attached))
         return fields | {"files": self.changes() if base is None else self.changes_since(base)}
 
     @classmethod

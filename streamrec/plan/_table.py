@@ -19,6 +19,7 @@ import numpy as np
 import zstandard
 from numpy.typing import NDArray
 
+from streamrec import _pages
 from streamrec.plan._line import ROW, STATES, Line
 
 Rows = NDArray[Any]
@@ -45,11 +46,14 @@ class Block:
 
     __slots__ = ("_ends", "_names", "dead", "hashes", "rows")
 
-    def __init__(self, names: Sequence[bytes], rows: Rows) -> None:
+    def __init__(self, names: bytes, lengths: Rows, rows: Rows) -> None:
         self.rows, self.dead = rows, frozenset[int]()
-        self.hashes = np.fromiter(map(zlib.crc32, names), np.uint32, len(names))
-        self._names = b"".join(names)
-        self._ends = np.cumsum([0, *map(len, names)], dtype=np.uint32).data
+        self._names, self._ends = names, np.insert(lengths, 0, 0).cumsum(dtype=np.uint32).data
+        self.hashes = np.fromiter(map(zlib.crc32, self.encoded_names()), np.uint32, len(rows))
+
+    @classmethod
+    def of(cls, names: Sequence[bytes], rows: Rows) -> Block:
+        return cls(b"".join(names), np.fromiter(map(len, names), np.uint32, len(names)), rows)
 
     def __len__(self) -> int:
         return len(self.rows) - len(self.dead)
@@ -68,7 +72,7 @@ class Block:
         if not self.dead:
             return self
         is_live = self.is_live()
-        return Block(list(itertools.compress(self.encoded_names(), is_live.tolist())), self.rows[is_live])
+        return Block.of(list(itertools.compress(self.encoded_names(), is_live.tolist())), self.rows[is_live])
 
     def encoded_name(self, row: int) -> bytes:
         return self._names[self._ends[row] : self._ends[row + 1]]
@@ -118,19 +122,18 @@ class Block:
 
         lengths, rows = column(np.dtype("<u4"), 4), column(ROW, 4 + 4 * count)
         text = data[4 + count * (4 + ROW.itemsize) :]
-        ends = [0, *np.cumsum(lengths, dtype=np.int64).tolist()]
         is_sound = (
             (rows["state"] < len(STATES))
             & (rows["records"] >= 0)
             & (rows["last_size"] >= 0)
             & (rows["last_size"] <= rows["offset"])
         )
-        if ends[-1] != len(text) or not is_sound.all():
+        if lengths.sum(dtype=np.int64) != len(text) or not is_sound.all():
             raise ValueError("a block has an impossible line")
-        names = _cut(text, ends)
+        block = cls(text, lengths, rows)
         if not text.isascii():
-            b"\0".join(names).decode("utf-8", "surrogatepass")
-        return cls(names, rows)
+            b"\0".join(block.encoded_names()).decode("utf-8", "surrogatepass")
+        return block
 
 
 def _cut(data: AnyStr, ends: Iterable[int]) -> list[AnyStr]:
@@ -163,7 +166,7 @@ class Table:
         self.__dict__.pop("_by_content", None)
 
     def _index(self, keys: Callable[[Block], Rows]) -> memoryview:
-        index, start = np.empty(self._count, np.uint64), 0
+        index, start = np.frombuffer(_pages.allocate(8 * self._count), np.uint64), 0
         for number, block in enumerate(self.blocks):
             places = np.arange(len(block.rows), dtype=np.uint64) + np.uint64(number << _ROW_BITS)
             entries = keys(block).astype(np.uint64) << np.uint64(32) | places
@@ -222,7 +225,7 @@ class Table:
         def add(block: Block) -> None:
             if blocks and len(blocks[-1].rows) + len(block.rows) <= _BLOCK_ROWS:
                 last, block = blocks.pop().compacted(), block.compacted()
-                block = Block(
+                block = Block.of(
                     last.encoded_names() + block.encoded_names(), np.concatenate((last.rows, block.rows))
                 )
             blocks.append(block)
@@ -241,4 +244,4 @@ def blocks_of(packed: Iterable[tuple[str, bytes]]) -> Iterator[Block]:
     lines = iter(packed)
     while some := list(itertools.islice(lines, _BLOCK_ROWS)):
         names, rows = zip(*some, strict=True)
-        yield Block(list(map(_encoded, names)), np.frombuffer(b"".join(rows), ROW))
+        yield Block.of(list(map(_encoded, names)), np.frombuffer(b"".join(rows), ROW))
