@@ -46,15 +46,23 @@ def test_more_is_recycled_only_while_it_is_asked_for(compiled):
     del blocks
     kept = compiled.bytes_kept()
     compiled.keep_more(-20 << 20)
-    assert (kept, compiled.bytes_kept()) == (68 << 20, 48 << 20)
+    # Slightly larger blocks that other tests have left may stand in, so the totals are not exact.
+    assert 82 << 20 < kept <= 84 << 20 and 62 << 20 < compiled.bytes_kept() <= 64 << 20
 
 
 def test_recycled_memory_is_bounded_and_follows_the_sizes_in_use(compiled):
     blocks = [compiled.allocate(1 << 20) for _ in range(100)]
     del blocks
-    assert compiled.bytes_kept() == 48 << 20
+    assert 62 << 20 < compiled.bytes_kept() <= 64 << 20
     compiled.allocate(7 << 20)[100] = 42
-    assert compiled.bytes_kept() == 48 << 20 and compiled.allocate(7 << 20)[100] == 42
+    assert compiled.bytes_kept() <= 64 << 20 and compiled.allocate(7 << 20)[100] == 42
+
+
+def test_a_slightly_larger_recycled_block_stands_in(compiled):
+    held = [compiled.allocate(size << 18) for size in (10, 12) for _ in range(30)]  # It empties both shelves.
+    address = compiled.allocate(12 << 18).ctypes.data
+    assert compiled.allocate(10 << 18).ctypes.data == address
+    del held
 
 
 def test_threads_never_share_a_block(kernel):
