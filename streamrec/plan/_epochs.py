@@ -29,6 +29,7 @@ class EpochsPlan(Plan):
     """It has `legs` in place of `splits`. A step whose place is an `EpochPosition` begins the next leg."""
 
     start_position: EpochPosition
+    stops: set[int]  # The epochs in which old shards stopped.
 
     async def prepare(self) -> None:
         splits = await self._list_splits()
@@ -46,6 +47,7 @@ class EpochsPlan(Plan):
             self._past.append([expected(position, EpochPosition) or start for position in generation])
             start = EpochPosition(min(position.epoch for position in self._past[-1]))
         self.start_position = start = expected(state.position, EpochPosition) or start
+        self.stops = {position.epoch for generation in self._past for position in generation}
         positions = [start, *(position for generation in self._past for position in generation)]
         if not self.has_epoch(latest := max(position.epoch for position in positions)):
             raise CursorError(

@@ -27,7 +27,13 @@ MOST_EMPTY_EPOCHS = 64
 async def epochs(scheduler: Scheduler, plan: EpochsPlan, load: _Load) -> AsyncIterator[Bundle]:
     """Give the bundles that `load` reads for each leg. A bundle that begins the leg comes before them."""
     start, to_skip, empty = plan.start_position, plan.to_skip, 0
-    while plan.has_epoch(start.epoch) and empty < MOST_EMPTY_EPOCHS:
+    while plan.has_epoch(start.epoch):
+        if start.epoch in plan.stops:
+            empty = 0
+        elif empty == MOST_EMPTY_EPOCHS:  # Its share stays the same until an old shard's work joins the pool.
+            if not (later := [epoch for epoch in plan.stops if epoch > start.epoch]):
+                return
+            start, empty = EpochPosition(min(later)), 0
         empty += plan.options.repeat is True
         for leg, position, rows in await scheduler.on_loop(io_pool.run, plan.legs, start):
             yield Bundle.of(Progress(None, position))  # type: ignore[arg-type]

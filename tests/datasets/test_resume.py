@@ -169,6 +169,22 @@ def test_a_merge_forgets_the_past_once_its_epochs_are_over(corpora):
     assert len(json.loads(merged.to_json())["past"]) == 1
 
 
+@pytest.mark.parametrize("order", [{}, SHUFFLED], ids=["in order", "shuffled"])
+def test_a_small_dataset_stays_in_a_mix_though_an_old_shard_had_none_of_it(corpora, order):
+    web, code, _ = corpora
+    data, options = sr.mix([web.slice(0, 1), code]), {"repeat": True, "batches": 1, **order}
+    merged = sr.Cursor.merge(read(data, shard=(n, 2), batch_size=150, **options)[1] for n in range(2))
+    assert ids_of(data, resume=merged, batch_size=20, **options).count(0) in (9, 10, 11)
+
+
+def test_a_new_shard_waits_out_the_epochs_in_which_nothing_is_left_for_it(corpora):
+    data, options = corpora[0].slice(0, 2), {"repeat": True, "batches": 1, "shuffle": True}
+    cursors = [read(data, shard=(n, 2), batch_size=size, **options)[1] for n, size in enumerate([1, 70])]
+    merged = sr.Cursor.merge(cursors)
+    counts = [len(ids_of(data, shard=(n, 3), resume=merged, batch_size=5, **options)) for n in range(3)]
+    assert counts == [5, 5, 0]
+
+
 def test_incomplete_and_mismatched_sets_of_cursors_are_refused(corpora):
     web, code, _ = corpora
 
