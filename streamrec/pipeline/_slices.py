@@ -67,8 +67,10 @@ def sliced(parts: Sequence[Part], start: Bound, stop: Bound, counts: Counts) -> 
         if isinstance(bound, int) and bound >= 0:
             return bound
         total = count_parts(parts, counts)
-        found = bound if isinstance(bound, int) else round(_percent(bound) * total / 100)
-        return max(0, found + total) if found < 0 else found
+        if isinstance(bound, int):
+            return max(0, bound + total)
+        # A share that counts from the end does so even if it rounds to no record.
+        return round(_percent(bound) * total / 100) + (total if _percent(bound) < 0 else 0)
 
     first, last = number(start or 0), None if stop is None else number(stop)
     chosen: list[Part] = []

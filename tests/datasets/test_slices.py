@@ -37,6 +37,7 @@ def test_slices_are_those_of_a_list(data):
         assert part.count() == sr.count_records(part) == len(everything[start:stop])
     assert ids_of(data.slice(10, 90).slice("25%", -10).slice(1)) == everything[31:80]
     assert ids_of(data.slice("-2%")) == [98, 99]
+    assert (data.slice(None, "-0.1%").count(), data.slice("-0.1%").count()) == (100, 0)
     assert ids_of(data.slice(0, 10).slice("25%", "35%")) == [
         2,
         3,
