@@ -127,7 +127,9 @@ def resumed(saved: Sequence[Position], starts: Sequence[Position]) -> list[Posit
     idle = [each for each in starts if each.steps == 0]
     wanted = [each.work for each in starts if each.steps != 0]
     own = [each.copy() for each in saved if each.work in wanted]
-    if sorted(each.work for each in own) != sorted(wanted):
+    # A rank's workers are not equally far, so as ranks they would have unequal numbers of steps left.
+    is_regrouped = start.steps and len(saved) > 1 and saved[0].ranks != start.ranks
+    if is_regrouped or sorted(each.work for each in own) != sorted(wanted):
         return _dealt_again([each for each in saved if each.steps != 0], starts)
     # A loader asks its first worker first, so that one takes over from the reader whose turn it was.
     return (own if start.epoch == saved[0].epoch else sorted(own, key=lambda each: each.shard)) + idle

@@ -179,6 +179,15 @@ def test_the_same_share_of_the_steps_is_left_on_other_ranks(tmp_path, steps_per_
     assert len(set(flat(itertools.chain(*head, *rest)))) == 4 * (4 + 3 * left)
 
 
+def test_workers_that_become_ranks_have_equal_steps_left(tmp_path):
+    write_numbered(tmp_path, 400)
+    data = sr.dataset(tmp_path, ID)
+    head, states = run_job(data, [3, 3], 2, steps_per_epoch=8)
+    rest, _ = run_job(data, [None] * 4, 0, states, steps_per_epoch=4)
+    assert list(map(len, rest)) == [3] * 4
+    assert len(set(flat(itertools.chain(*head, *rest)))) == 4 * (6 + 12)
+
+
 def test_a_shard_that_has_wrapped_leaves_nothing_to_do(numbers):
     _, states = run_job(numbers, [7, 1], 0, steps_per_epoch=20)
     assert states[0]["readers"][0]["counts"]["wraps"] == 1
