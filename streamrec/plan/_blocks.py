@@ -7,7 +7,9 @@ same blocks.
 
 from __future__ import annotations
 
+import bisect
 import functools
+from array import array
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -18,7 +20,7 @@ from streamrec._errors import Error
 from streamrec.plan._place import Place
 from streamrec.plan._split import Split
 from streamrec.records._codecs import PLAIN
-from streamrec.records._frames import Signal
+from streamrec.records._frames import Frames, Signal
 from streamrec.records._header import FRAME_OVERHEAD, HEADER_SIZE, payload_length
 from streamrec.records._index import Index, Stamp, load_index
 from streamrec.records._reader import FrameReader
@@ -29,6 +31,9 @@ from streamrec.storage._files import WITNESS_BYTES
 
 _COST_OF_A_HEADER = 16 << 10  # Reading one header takes about as long as reading this many bytes in a row.
 _WALKS_REMEMBERED = 4096
+# Blocks and records below this size, as the datasets of a large mix have, are found many in one read.
+_DENSE_BYTES = 32 << 10
+_DENSE_READ = 256 << 10
 
 
 class FileBlocks(NamedTuple):
@@ -82,31 +87,45 @@ def walk_cost(entry: Entry) -> int | None:
 def walked_blocks(entry: Entry, block_size: int) -> FileBlocks | None:
     """Blocking. None if the walk meets damage, which the file's reader will then report."""
     assert entry.location
-    starts = [(0, 0)]
+    starts = array("q", (0, 0))
     try:
         with open_random(entry.location) as file:
             samples = _samples(file)
-            frames = FrameReader(file.as_input(), entry.path, max_record_size=1 << 62)
-            while (
-                signal := frames.pass_over(offset=(starts[-1][0] // block_size + 1) * block_size)
-            ) is not Signal.END:
+            frames = FrameReader(file.as_input(), entry.path, verify=False, max_record_size=1 << 62)
+            is_dense = max(block_size, payload_length(file.read_at(0, HEADER_SIZE)) or 0) < _DENSE_BYTES
+            while True:
+                if is_dense:
+                    found = frames.read(_DENSE_READ)
+                else:
+                    found = frames.pass_over(offset=(starts[-2] // block_size + 1) * block_size)
+                if found is Signal.END:
+                    break
                 if frames.codec != PLAIN:  # A cursor asks for its blocks, and its index has gone.
                     index = build_index(file, max_record_size=1 << 62)
                     return _from_index(index, block_size)._replace(samples=samples)
-                if signal is Signal.REACHED:
-                    starts.append(frames.position[:2])
+                if found is Signal.REACHED:
+                    starts.extend(frames.position[:2])
+                elif isinstance(found, Frames):
+                    starts.frombytes(_starts_in(found, frames.position.records, block_size).tobytes())
     except Error:
         return None
     if frames.position.offset != entry.size:
         return None
-    if starts[-1][0] < entry.size:
-        starts.append(frames.position[:2])
+    if starts[-2] < entry.size:
+        starts.extend(frames.position[:2])
     outline = Index(PLAIN, np.array([0, entry.size]), np.empty((0, 2), np.int64), Stamp(entry.size, 0, 0))
-    return FileBlocks(np.array(starts, np.int64), outline, samples)
+    return FileBlocks(np.array(starts, np.int64).reshape(-1, 2), outline, samples)
+
+
+def _starts_in(frames: Frames, records: int, block_size: int) -> NDArray[np.int64]:
+    """The blocks that start behind one of the frames, the last of which completes so many `records`."""
+    ends = frames.footers[:, 0].astype(np.int64)
+    rows = np.flatnonzero(np.diff(ends // block_size, prepend=frames.start // block_size))
+    return np.column_stack([ends[rows], rows + (records - len(ends) + 1)])
 
 
 class Blocks(Sequence[Split]):
-    """Blocks of many files, in a chosen order. They are rows of a table until one is asked for.
+    """Blocks of many files, in a chosen order. They are only numbers until one is asked for.
 
     A file that has None for its blocks is small, and is one block.
     """
@@ -118,30 +137,46 @@ class Blocks(Sequence[Split]):
             (entry if blocks is None else entry._replace(pinned_by=blocks.samples), blocks)
             for entry, blocks in files
         ]
-        tables = [np.empty((0, 5), np.int64)]
-        for number, (entry, blocks) in enumerate(files):
-            starts = np.array([(0, 0), (entry.size or 0, 0)]) if blocks is None else blocks.starts
+        # A large corpus has millions of blocks, so only their stored sizes are added to what the files hold.
+        sizes, openings = [np.empty(0, np.int64)], []
+        self._firsts = [0]  # The number of each file's first block.
+        for entry, blocks in files:
+            offsets = np.array([0, entry.size or 0]) if blocks is None else blocks.starts[:, 0]
             scale = 1.0 if blocks is None else (entry.size or 0) / max(blocks.index.uncompressed_size, 1)
-            sizes = np.diff((starts[:, 0] * scale).round().astype(np.int64))
-            tables.append(np.column_stack([np.full(len(sizes), number), starts[:-1], starts[1:, 0], sizes]))
-        self._table = np.concatenate(tables)  # File, start, first record, end, and stored size.
+            sizes.append(np.diff((offsets * scale).round().astype(np.int64)))
+            if len(offsets) > 1 and not offsets[0]:
+                openings.append(self._firsts[-1])
+            self._firsts.append(self._firsts[-1] + len(offsets) - 1)
+        self._sizes = np.concatenate(sizes)
+        self._is_opening = np.zeros(len(self._sizes), bool)
+        self._is_opening[openings] = True
+        self._order = np.empty(0, np.int64)
+
+    @property
+    def total(self) -> int:
+        """How many there are to choose from."""
+        return len(self._sizes)
 
     def choose(self, order: NDArray[np.int64]) -> None:
-        """Keep these blocks only, in this order."""
-        self._table = self._table[order]
+        """Hold these blocks, in this order."""
+        self._order = order
 
     def count_from(self, first: int) -> tuple[int, int]:
         """How many files start in the blocks from number `first` on, and the stored size of those blocks."""
-        return int((self._table[first:, 1] == 0).sum()), int(self._table[first:, 4].sum())
+        chosen = self._order[first:]
+        return int(self._is_opening[chosen].sum()), int(self._sizes[chosen].sum())
 
     def __len__(self) -> int:
-        return len(self._table)
+        return len(self._order)
 
     def __getitem__(self, number: Any) -> Any:
-        file, start, records, end, size = self._table[number].tolist()
+        block = self._order.item(number)
+        file, size = bisect.bisect_right(self._firsts, block) - 1, self._sizes.item(block)
         entry, blocks = self._files[file]
         if blocks is None:
             return Split(entry, number, size, epoch=self.epoch)
+        row = block - self._firsts[file]
+        (start, records), (end, _) = blocks.starts[row : row + 2].tolist()
         return Split(
             entry, number, size, Place(start, records), start, end, 1, 0, blocks.index, epoch=self.epoch
         )

@@ -86,7 +86,7 @@ class Dealer:
         shared = dataclasses.replace(options, shard=(0, shards), epoch=epoch)  # All shards must agree.
         if all(split.entry.replayable for split in rest):  # Pipes may be written one after the other.
             rest = [rest[n] for n in permutation(len(rest), derived_seed(shared, "files", 0)).tolist()]
-        return Pool(blocks, permutation(len(blocks), derived_seed(shared, "blocks", 0)), rest)
+        return Pool(blocks, permutation(blocks.total, derived_seed(shared, "blocks", 0)), rest)
 
     def hand(self, pool: Pool, index: int, shards: int, epoch: int = 0) -> Hand:
         """`epoch` only labels the splits."""
