@@ -80,6 +80,19 @@ def released(columns: Columns, held: int) -> Columns:
     return {name: _compacted(column) for name, column in columns.items()}
 
 
+def detached(column: Any) -> Any:
+    """Copy the arrays that are small views of large ones, such as crops, and would keep those alive."""
+    if isinstance(column, Ragged):
+        return Ragged(detached(column.values), column.row_splits)
+    if isinstance(column, Masked):
+        return Masked(detached(column.values), column.valid)
+    if isinstance(column, Arrays):
+        return Arrays(map(detached, column), column.dtype)
+    if isinstance(column, np.ndarray) and getattr(column.base, "nbytes", 0) > 4 * column.nbytes:
+        return column.copy()
+    return column
+
+
 def _strings_in(column: Any) -> Iterator[Bytes]:
     while isinstance(column, Ragged | Masked):
         column = column.values

@@ -11,7 +11,7 @@ from streamrec.decode._batch import Batch
 from streamrec.engine._scheduler import TRANSFORMING
 from streamrec.plan._positions import Position
 from streamrec.plan._seeds import batch_seed, derived_seed
-from streamrec.stages._columns import joined, released, running_bytes
+from streamrec.stages._columns import detached, joined, released, running_bytes
 from streamrec.stages._groups import Drought, Group, Groups
 from streamrec.stages._rows import Context, Piece, Rows, Skips, Stage
 
@@ -64,6 +64,7 @@ class Map(Stage):
         result = Batch(self.function(batch))
         wanted = group.wanted(result.num_rows)
         columns = released(Piece(dict(result), wanted.start, wanted.stop).columns(), held)
+        columns = {name: detached(column) for name, column in columns.items()}
         trace = group.trace(result.num_rows, wanted.start)
         rows = Rows(columns, len(wanted), trace, group.skips, group.epoch)
         return rows, group.start.size, max(held, result.nbytes)

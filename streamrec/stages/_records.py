@@ -33,6 +33,8 @@ from streamrec.stages._rows import Columns, Context, Rows, Skips, Stage
 # record counts on it.
 _MOST_RECORDS = 1024
 _MOST_BYTES = 1 << 20
+_LEAST_BYTES = 1 << 14
+_BATCHES_IN_MEMORY = 128  # Integers take up to eight times their stored size, and each stage holds a few.
 _MOST_WAITING_SKIPS = 1 << 16
 
 
@@ -76,7 +78,10 @@ class Records(Stage):
 
         bundles = look_at_first_records(load(scheduler, plan, decoder, acceptor), decoder, scheduler, plan)
         bundles = _flushed_between_legs(limit(bundles, plan, acceptor))
-        cuts = cut_batches(bundles, scheduler, options, pace, batch_bytes=_MOST_BYTES, drop_remainder=False)
+        nbytes = _MOST_BYTES
+        if not self.as_batches:  # Each dataset of a large mix has little memory.
+            nbytes = max(_LEAST_BYTES, min(nbytes, options.memory_limit // _BATCHES_IN_MEMORY))
+        cuts = cut_batches(bundles, scheduler, options, pace, batch_bytes=nbytes, drop_remainder=False)
         skips: Skips = []
         async for decoded, trail in acceptor.accept(decode(cuts, scheduler, decoding, pace)):
             skips += trail.skips

@@ -265,6 +265,19 @@ def test_stages_do_not_run_far_ahead_of_the_consumer(tmp_path):
     assert taken <= sum(made) < taken + (16 << 20)
 
 
+def test_a_maps_crop_does_not_keep_the_whole_rows_alive(tmp_path):
+    data = written(tmp_path / "a", {"x": sr.Fixed("int64", (1000,))}, x=np.arange(20_000).reshape(20, -1))
+
+    def cropped(batch):
+        crop = batch["x"][:, :3]
+        return {"array": crop, "ragged": sr.Ragged(crop, np.arange(21)), "arrays": sr.Arrays(crop)}
+
+    (batch,) = sr.read_batches(data.map(cropped))
+    for array in batch["array"], batch["ragged"].values, batch["arrays"][0]:
+        assert array.ravel()[:3].tolist() == [0, 1, 2]
+        assert getattr(array.base, "nbytes", 0) <= array.nbytes
+
+
 def test_ingest_takes_a_dataset_and_a_second_run_adds_nothing(tmp_path, corpus):
     data, documents = corpus
     for source, column, expected in [
