@@ -17,6 +17,7 @@ from streamrec.stages._records import Records
 from streamrec.stages._rows import Stage
 from streamrec.storage._entry import Entry
 from streamrec.storage._urls import Url
+from streamrec.tfds._array_record import stored_file, with_stored_file
 
 _LISTING_OPTIONS = ("include", "exclude", "allow_missing_shards", "storage_options")
 
@@ -56,7 +57,7 @@ def as_dataset(source: Any, features: DecoderLike, options: dict[str, Any]) -> D
     else:
         data = dataset(reopenable(source), features, **listing)
     for entry in data._entries:
-        if entry.location is None:
+        if stored_file(entry).location is None:
             raise TypeError(f"the source must be files or URLs, and {entry.path} is neither")
     if options.get("cache_dir") is None:
         return data
@@ -84,6 +85,7 @@ def portable(data: Dataset) -> Dataset:
 
 
 def _portable(entry: Entry) -> Entry:
-    if not isinstance(url := entry.location, Url):
+    stored = stored_file(entry)
+    if not isinstance(url := stored.location, Url):
         return entry
-    return entry._replace(location=Url(url, url.options.portable(), url.cache))
+    return with_stored_file(entry, stored._replace(location=Url(url, url.options.portable(), url.cache)))

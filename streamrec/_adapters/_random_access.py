@@ -95,7 +95,8 @@ def one_row_each(columns: Mapping[str, Any], records: int) -> Batch:
 def _opened(part: Part, options: dict[str, Any]) -> tuple[RecordFile, int]:
     """A file that holds its index but no handle, so that forks and threads can share it, and its rows."""
     location = part.entry.location
-    assert location is not None
+    if location is None:
+        raise TypeError("shards in ArrayRecord format are only read forward: stream the dataset instead")
     with RecordFile(location, **options) as file:
         if part.entry.records not in (None, len(file)):
             reason = f"the file has {len(file)} records, and the dataset expects {part.entry.records}"

@@ -26,6 +26,7 @@ from streamrec.stages._flatten import Flatten
 from streamrec.stages._map import Map
 from streamrec.stages._records import Records
 from streamrec.storage._blocking import is_url
+from streamrec.tfds._array_record import stored_file, with_stored_file
 
 _BLOCK_BYTES = 16 << 20
 _MAX_BLOCK_ROWS = 1 << 18
@@ -176,18 +177,16 @@ def _listed_again(parts: Sequence[Part]) -> list[Part]:
 
     Retries, and the other shards of a file, are right only if they all read the same bytes.
     """
-    found = (
-        Source([part.entry.location for part in parts], allow_missing_shards=True).list_blocking()
-        if parts
-        else []
-    )
+    locations = [stored_file(part.entry).location for part in parts]
+    found = Source(locations, allow_missing_shards=True).list_blocking() if parts else []
     again = []
     for part, now in zip(parts, found, strict=True):
-        listed = part.entry
+        listed = stored_file(part.entry)
         # Not a local file's whole version: its inode may differ between nodes.
         same_time = abs((listed.mtime or 0) - (now.mtime or 0)) < 1e-3
         same = listed.version == now.version if is_url(str(listed.location)) else same_time
         if listed.size != now.size or not same:
             raise OSError(errno.ESTALE, "the file has changed since the Dataset listed it", listed.path)
-        again.append(part._replace(entry=now._replace(name=listed.name, records=listed.records)))
+        entry = now._replace(name=listed.name, records=listed.records)
+        again.append(part._replace(entry=with_stored_file(part.entry, entry)))
     return again

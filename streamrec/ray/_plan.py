@@ -64,7 +64,8 @@ def _size(part: Part) -> int:
 
 def _most_pieces(part: Part) -> int:
     location = part.entry.location
-    assert location is not None
+    if location is None:  # An ArrayRecord shard, which is read from its start.
+        return 1
     index = load_index(location)
     if index is not None and index.seekable:
         return max(part.records or len(index), 1)
@@ -78,9 +79,10 @@ def estimate(parts: Sequence[Part], decoder: Any, compression: str) -> Estimate:
     """Decode the start of the largest file. Errors are left for the tasks, which give their real place."""
     if not parts:
         return Estimate()
-    location = max(parts, key=_size).entry.location
-    assert location is not None
-    with open_random(location) as file:
+    largest = max(parts, key=_size).entry
+    if largest.location is None:  # The first bytes of an ArrayRecord shard cannot be read by themselves.
+        return Estimate(record_bytes=math.ceil((largest.size or 0) / (largest.records or 1)))
+    with open_random(largest.location) as file:
         sample = file.read_at(0, _SAMPLE_BYTES)
     decoded = records = 0
     options: dict[str, Any] = {"compression": compression, "max_bytes": _MAX_INFLATED_SAMPLE, "workers": 1}

@@ -37,6 +37,16 @@ def framed(stored: Entry) -> Entry:
     return stored._replace(location=None, device=None, handle=_ArrayRecordFile(stored))
 
 
+def stored_file(entry: Entry) -> Entry:
+    """The file that `framed` was given. Any other entry is its own."""
+    return entry.handle.stored if isinstance(entry.handle, _ArrayRecordFile) else entry
+
+
+def with_stored_file(entry: Entry, stored: Entry) -> Entry:
+    """`entry`, with `stored` as its `stored_file`."""
+    return framed(stored) if isinstance(entry.handle, _ArrayRecordFile) else stored
+
+
 def _reader_class() -> Any:
     with needs_extra("array-record", "a data set in ArrayRecord format"):
         from array_record.python.array_record_module import ArrayRecordReader

@@ -40,6 +40,26 @@ def test_shards_and_cursors_give_each_record_once(folder, options):
     assert sorted(seen) == list(range(3, 37))
 
 
+def test_pytorch_streams_the_shards_and_refuses_random_access(folder):
+    torch = pytest.importorskip("torch", reason="needs the torch extra")
+    from streamrec.torch import Dataset, IndexedDataset
+
+    data = sr.tfds.load(folder, "train[3:]")
+    loader = torch.utils.data.DataLoader(Dataset(data, shuffle=True), batch_size=None, num_workers=1)
+    assert sorted(number for batch in loader for number in batch["id"].tolist()) == list(range(3, 37))
+    with pytest.raises(TypeError, match="only read forward"):
+        IndexedDataset(data)
+
+
+def test_rays_tasks_read_the_shards(folder):
+    pytest.importorskip("ray.data", reason="needs the ray extra")
+    from streamrec.ray import TFRecordDatasource
+
+    tasks = TFRecordDatasource(sr.tfds.load(folder, "train[3:]"), split_bytes=1).get_read_tasks(8)
+    tables = [table for task in pickle.loads(pickle.dumps(tasks)) for table in task()]
+    assert [number for table in tables for number in table["id"].to_pylist()] == list(range(3, 37))
+
+
 def test_a_bucket_is_read(folder, bucket):
     bucket.objects.update({f"out/{path.name}": path.read_bytes() for path in folder.iterdir()})
     assert ids(sr.tfds.load(bucket.url, "train[8:21]")) == list(range(8, 21))
