@@ -103,7 +103,9 @@ def encode(state: LogState, since: LogState) -> bytes | memoryview:
     if not blocks:
         return seal(lines)
     body: list[bytes | memoryview] = [lines, b"\n", *blocks]
-    return _pages.joined([_first_line(body), *body])
+    blocks.clear()
+    body.insert(0, _first_line(body))
+    return _pages.joined(body)
 
 
 def _intent_fields(intent: Intent) -> dict[str, Any]:

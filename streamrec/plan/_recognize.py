@@ -105,7 +105,7 @@ class Recognizer:
             may_be_mended = own and not holds and own.place.gaps and self._options.files == "growing"
             if own and may_be_mended and (place := await probe.mended(own.place)):
                 own, holds = own._replace(place=place), True
-                _log.info("%s: its damage has been mended, and reading goes on", printable(entry.path))
+                _log.info("%s: mended; reading goes on behind its last good record", printable(entry.path))
             file.head = file.digest = own.place.head if own and holds else await probe.head()
             is_empty = not (file.head or probe.met_damage) and (
                 probe.stopped_by is Signal.END or probe.stopped_by is Signal.UNFINISHED

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from streamrec import _pages
 from streamrec.discovery._versions import (
     IGNORED,
     UNKNOWN,
@@ -29,7 +30,7 @@ class Roll:
     def __init__(self, state: LedgerState, is_mine: Callable[[str], bool] | None) -> None:
         self._state, self._is_mine = state, is_mine
         count = sum(len(block.rows) for block in state.table.blocks)
-        keys, versions = np.empty(count, np.int64), np.empty(count, np.uint64)
+        keys, versions = _pages.zeros(count, np.int64), _pages.zeros(count, np.uint64)
         self._spans, start = {}, 0
         for block in state.table.blocks:
             rows = block.rows
@@ -40,7 +41,9 @@ class Roll:
                 rows["version"] * is_finished,
             )
         self._rows = keys.argsort().astype(np.uint32)
-        self._keys, self._versions = keys[self._rows], versions[self._rows]
+        keys[:] = keys[self._rows]
+        versions[:] = versions[self._rows]
+        self._keys, self._versions = keys, versions
         self._versions[places_of(keys_of(list(state.changes())), self._keys)[0]] = UNKNOWN
         self._is_present = np.zeros(len(keys), bool)
 

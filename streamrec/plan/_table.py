@@ -166,7 +166,7 @@ class Table:
         self.__dict__.pop("_by_content", None)
 
     def _index(self, keys: Callable[[Block], Rows]) -> memoryview:
-        index, start = np.frombuffer(_pages.allocate(8 * self._count), np.uint64), 0
+        index, start = _pages.zeros(self._count, np.uint64), 0
         for number, block in enumerate(self.blocks):
             places = np.arange(len(block.rows), dtype=np.uint64) + np.uint64(number << _ROW_BITS)
             entries = keys(block).astype(np.uint64) << np.uint64(32) | places
