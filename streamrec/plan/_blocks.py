@@ -138,7 +138,8 @@ class Blocks(Sequence[Split]):
             for entry, blocks in files
         ]
         # A large corpus has millions of blocks, so only their stored sizes are added to what the files hold.
-        sizes, openings = [np.empty(0, np.int64)], []
+        sizes: list[NDArray[Any]] = [np.empty(0, np.int64)]
+        openings = []
         self._firsts = [0]  # The number of each file's first block.
         for entry, blocks in files:
             offsets = np.array([0, entry.size or 0]) if blocks is None else blocks.starts[:, 0]
