@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from streamrec._kernel import Footers, Spans
 from streamrec.decode._bytes import Bytes
-from streamrec.plan._split import Ending, Progress, Split
-from streamrec.records._frames import Frames, Skip
+from streamrec.plan._blocks import Blocks
+from streamrec.plan._split import Ending, Progress
+from streamrec.records._frames import Skip
 from streamrec.storage._entry import Entry
 
 _NO_ROWS = np.empty(0, np.int64)
@@ -140,16 +142,29 @@ class Bundle:
         raise IndexError(row)
 
 
+class BlockFrames(NamedTuple):
+    """The `footers` of whole blocks. Those of block `n` start at row `bounds[n]`."""
+
+    blocks: Blocks
+    footers: Footers
+    bounds: list[int]
+
+    def step(self, number: int) -> Progress:
+        block = self.blocks[number]
+        step = Progress.over(block, block.place, self.footers[self.bounds[number] : self.bounds[number + 1]])
+        step.ending = Ending("done", block.entry.size)
+        return step
+
+
 @dataclass(slots=True)
 class LoadedBlocks(Bundle):
-    """Whole blocks of a shuffle that were loaded together, with their `frames`.
+    """Whole blocks of a shuffle that were loaded together.
 
     It has no `progress`. A window takes hundreds of blocks, and needs the steps of only a few of them.
     So it cannot be cut or located as other bundles are, and it goes no further than the shuffle.
     """
 
-    blocks: list[Split]
-    frames: list[Frames]
+    frames: BlockFrames
     size: int
 
     @property
@@ -157,14 +172,10 @@ class LoadedBlocks(Bundle):
         return self.size
 
     def each_block(self) -> list[Bundle]:
-        pairs = zip(self.blocks, self.frames, strict=True)
-        return [Bundle(self.buffers, each.spans, [whole_block(block, each.footers)]) for block, each in pairs]
-
-
-def whole_block(block: Split, footers: Footers) -> Progress:
-    step = Progress.over(block, block.place, footers)
-    step.ending = Ending("done", block.entry.size)
-    return step
+        return [
+            Bundle(self.buffers, self.spans[start:stop], [self.frames.step(number)])
+            for number, (start, stop) in enumerate(itertools.pairwise(self.frames.bounds))
+        ]
 
 
 # A marker between bundles: no more records are in sight, so whatever is being collected should go on.

@@ -15,12 +15,11 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from streamrec import _kernel
 from streamrec._errors import Error
 from streamrec._options import Options
-from streamrec.engine._bundle import LoadedBlocks
+from streamrec.engine._bundle import BlockFrames, LoadedBlocks
+from streamrec.plan._blocks import Blocks
 from streamrec.plan._place import Place
 from streamrec.plan._probe import before_last_frame
 from streamrec.plan._split import Split
@@ -31,6 +30,7 @@ from streamrec.records._index import Index
 from streamrec.records._reader import FrameReader
 from streamrec.storage._cache import Copy
 from streamrec.storage._cached import CachedRanges
+from streamrec.storage._entry import Entry
 from streamrec.storage._files import WITNESS_BYTES, Descriptor, Witness
 
 _LARGEST_SMALL_FILE = 256 << 10
@@ -143,11 +143,9 @@ def load_small(splits: Sequence[Split], options: Options, wait: bool) -> list[li
     buffers, spans, footers, found = _read_ranges(ranges, options, wait)
     results: list[list[Frames] | None] = []
     row, room = 0, 2 * options.buffer_size
-    for split, (_, _, end, listed, _), (rows, first, stop, size, mtime) in zip(
-        splits, ranges, found, strict=True
-    ):
+    for split, (_, _, end, _, _), (rows, first, stop, size, mtime) in zip(splits, ranges, found, strict=True):
         frames: list[Frames] | None = None
-        if size != listed or abs(mtime - (split.entry.mtime or 0)) > _SAME_MTIME:
+        if not _is_as_listed(split.entry, size, mtime):
             pass
         elif not size:
             frames = []
@@ -165,21 +163,26 @@ def load_small(splits: Sequence[Split], options: Options, wait: bool) -> list[li
     return results
 
 
-def as_blocks(splits: list[Split], loaded: list[list[Frames] | None]) -> LoadedBlocks | None:
-    """What `load_small` gave as one bundle, if all the splits are plain blocks and its one call read them."""
-    frames = [each[0] for each in loaded if each and len(each) == 1]
-    if len(frames) < len(splits) or not all(_is_plain_block(split) for split in splits):
-        return None
-    if any(each.buffers is not frames[0].buffers for each in frames):  # One was read again, after a failure.
-        return None
-    spans = np.concatenate([each.spans for each in frames])
-    return LoadedBlocks(
-        frames[0].buffers, spans, [], splits, frames, sum([split.size or 0 for split in splits])
+def load_blocks(
+    blocks: Blocks, ranges: list[tuple[Entry, int, int]], options: Options, wait: bool
+) -> LoadedBlocks | None:
+    """What `load_small` gives for these blocks, as one bundle. None if anything is unusual about any."""
+    buffers, spans, footers, found = _read_ranges(
+        [(os.fsencode(entry.location or ""), start, end, entry.size, False) for entry, start, end in ranges],
+        options,
+        wait,
     )
+    bounds, nbytes = [0], 0
+    for (entry, start, end), (rows, _, stop, size, mtime) in zip(ranges, found, strict=True):
+        if not rows or stop != end or not _is_as_listed(entry, size, mtime):
+            return None
+        bounds.append(bounds[-1] + rows)
+        nbytes += end - start
+    return LoadedBlocks(buffers, spans, [], BlockFrames(blocks, footers, bounds), nbytes)
 
 
-def _is_plain_block(split: Split) -> bool:
-    return split.index is not None and split.index.codec == PLAIN
+def _is_as_listed(entry: Entry, size: int, mtime: float) -> bool:
+    return size == (entry.size or 0) and abs(mtime - (entry.mtime or 0)) <= _SAME_MTIME
 
 
 def _read_ranges(ranges: Sequence[Any], options: Options, wait: bool) -> Any:

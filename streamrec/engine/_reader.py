@@ -14,25 +14,30 @@ from __future__ import annotations
 import itertools
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Container, Iterable, Iterator
-from typing import Any, TypeVar
+from collections.abc import AsyncIterator, Awaitable, Callable, Container, Iterable, Iterator
+from functools import partial
+from typing import TypeVar
 
 import anyio
 
 from streamrec._stats import StageName
 from streamrec.engine._bundle import FLUSH, Bundle
-from streamrec.engine._local import as_blocks, is_small, load_small
+from streamrec.engine._local import is_small, load_blocks, load_small
 from streamrec.engine._scheduler import Condition, Scheduler, Task
 from streamrec.engine._split_reader import SplitReader
+from streamrec.plan._blocks import Blocks
 from streamrec.plan._place import Place
 from streamrec.plan._plan import Plan
 from streamrec.plan._split import Progress, Split, miscounted
+from streamrec.records._codecs import PLAIN
 from streamrec.records._reader import FrameReader
+from streamrec.storage._entry import Entry
 from streamrec.storage._files import FileSystems
 from streamrec.storage._input import Input, Window, open_input
 from streamrec.storage._retry import Calls
 
 _T = TypeVar("_T")
+_Read = Callable[["Queue"], Awaitable[None]]
 
 _MOST_GROUPED = 256
 _MOST_PARKED = 32
@@ -126,7 +131,7 @@ class Reader:
         self,
         scheduler: Scheduler,
         plan: Plan,
-        splits: Iterable[Split],
+        splits: Iterable[Split | Blocks],
         share: float = 1.0,
         abandoned: Container[tuple[int, int]] = (),
     ) -> None:
@@ -217,11 +222,11 @@ class Reader:
         try:
             splits, numbers = self._splits, itertools.count()
             while True:
-                for group, are_small in self._groups(splits):
-                    queue = Queue(self, next(numbers), group[0].entry.path)
+                for path, read in self._groups(splits):
+                    queue = Queue(self, next(numbers), path)
                     self._open += 1
                     self.queues.append(queue)
-                    queue.job = self.scheduler.spawn(self._read(queue, group, are_small))
+                    queue.job = self.scheduler.spawn(self._fill(queue, read))
                     # Skipping counts across files, so they are taken one at a time until it is over.
                     while self._open >= self._most_open or (self.to_skip and self._open):
                         await self.room
@@ -234,49 +239,78 @@ class Reader:
         finally:
             self.arrived.notify()
 
-    def _groups(self, splits: Iterable[Split]) -> Iterator[tuple[list[Split], bool]]:
-        """Runs of small local splits that make one load. Any other split comes alone."""
+    def _groups(self, splits: Iterable[Split | Blocks]) -> Iterator[tuple[str, _Read]]:
+        """The work of each queue. Runs of small local splits make one load. Any other split comes alone."""
         group: list[Split] = []
         room = 0
         for split in splits:
-            is_grouped = is_small(split, self.options) and self.file_systems.is_local(split.entry)
-            if group and (not is_grouped or (split.size or 0) > room or len(group) == _MOST_GROUPED):
-                yield group, True
+            is_grouped = (
+                isinstance(split, Split)
+                and is_small(split, self.options)
+                and self.file_systems.is_local(split.entry)
+            )
+            size = split.size or 0 if isinstance(split, Split) else 0
+            if group and (not is_grouped or size > room or len(group) == _MOST_GROUPED):
+                yield group[0].entry.path, partial(self._read_small, group)
                 group = []
-            if not is_grouped:
-                yield [split], False
-                continue
-            room = (room if group else min(self.scheduler.load_size, self.depth // 2)) - (split.size or 0)
-            group.append(split)
+            if isinstance(split, Blocks):
+                yield from self._groups_of_blocks(split)
+            elif not is_grouped:
+                yield split.entry.path, partial(self._read_split, split)
+            else:
+                room = (room if group else min(self.scheduler.load_size, self.depth // 2)) - size
+                group.append(split)
         if group:
-            yield group, True
+            yield group[0].entry.path, partial(self._read_small, group)
 
-    async def _read(self, queue: Queue, splits: list[Split], are_small: bool) -> None:
+    def _groups_of_blocks(self, blocks: Blocks) -> Iterator[tuple[str, _Read]]:
+        """Each fills one buffer. Buffers of one size can be used again for the next window."""
+        for part in blocks.parts(min(self.options.buffer_size, self.depth // 2), _MOST_GROUPED):
+            ranges = part.plain_ranges() if self.options.compression in ("auto", PLAIN) else None
+            if ranges and all(self.file_systems.is_local(entry) for entry, _, _ in ranges):
+                yield ranges[0][0].path, partial(self._read_blocks, part, ranges)
+            else:
+                yield from self._groups(part)
+
+    async def _fill(self, queue: Queue, read: _Read) -> None:
         try:
-            loaded: list[Any] = [None] * len(splits)
-            if are_small:
-                size = sum(split.size or 0 for split in splits)
-                await queue.reserve(size)
-                queue.set_all_asked(True)
-                try:
-                    loading = self.load(queue, "storage", load_small, splits, self.options)
-                    loaded = await self.loaded(queue, loading, load_small, splits, self.options)
-                except OSError:
-                    pass  # Each split meets it again, and retries it.
-                queue.release(size)
-                if self.options.shuffle and (blocks := as_blocks(splits, loaded)):
-                    self.stats.stored_bytes_read += size
-                    queue.put(blocks)
-                    return
-            for number, split in enumerate(splits):
-                frames, loaded[number] = loaded[number], None
-                if frames is None or not SplitReader(self, queue, split).take_whole(frames):
-                    await SplitReader(self, queue, split).run()
+            await read(queue)
         finally:
             self._open -= 1
             queue.is_closed = True
             self.room.notify()
             self.arrived.notify()
+
+    async def _read_split(self, split: Split, queue: Queue) -> None:
+        await SplitReader(self, queue, split).run()
+
+    async def _read_small(self, splits: list[Split], queue: Queue) -> None:
+        size = sum(split.size or 0 for split in splits)
+        loaded = await self._load_whole(queue, size, load_small, splits) or [None] * len(splits)
+        for number, split in enumerate(splits):
+            frames, loaded[number] = loaded[number], None
+            if frames is None or not SplitReader(self, queue, split).take_whole(frames):
+                await self._read_split(split, queue)
+
+    async def _read_blocks(self, blocks: Blocks, ranges: list[tuple[Entry, int, int]], queue: Queue) -> None:
+        size = sum([end - start for _, start, end in ranges])
+        if loaded := await self._load_whole(queue, size, load_blocks, blocks, ranges):
+            self.stats.stored_bytes_read += size
+            queue.put(loaded)
+        else:
+            await self._read_small(list(blocks), queue)
+
+    async def _load_whole(self, queue: Queue, size: int, load: Callable[..., _T], *args: object) -> _T | None:
+        """Make the one load of a queue. If it fails, each split will meet that again, and retry it."""
+        await queue.reserve(size)
+        queue.set_all_asked(True)
+        args += (self.options,)
+        try:
+            return await self.loaded(queue, self.load(queue, "storage", load, *args), load, *args)
+        except OSError:
+            return None
+        finally:
+            queue.release(size)
 
     def load(self, queue: Queue, stage: StageName, function: Callable[..., _T], *args: object) -> Task[_T]:
         """Start a load from a local disk. The function's last argument is whether it may wait."""

@@ -7,10 +7,10 @@ same blocks.
 
 from __future__ import annotations
 
-import bisect
+import copy
 import functools
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -131,6 +131,7 @@ class Blocks(Sequence[Split]):
     """
 
     epoch = 0  # Of its splits.
+    first = 0  # The number of its first split. Only a `part` starts later.
 
     def __init__(self, files: list[tuple[Entry, FileBlocks | None]]) -> None:
         self._files = [
@@ -140,15 +141,15 @@ class Blocks(Sequence[Split]):
         # A large corpus has millions of blocks, so only their stored sizes are added to what the files hold.
         sizes: list[NDArray[Any]] = [np.empty(0, np.int64)]
         openings = []
-        self._firsts = [0]  # The number of each file's first block.
+        firsts = [0]  # The number of each file's first block.
         for entry, blocks in files:
             offsets = np.array([0, entry.size or 0]) if blocks is None else blocks.starts[:, 0]
             scale = 1.0 if blocks is None else (entry.size or 0) / max(blocks.index.uncompressed_size, 1)
             sizes.append(np.diff((offsets * scale).round().astype(np.int64)))
             if len(offsets) > 1 and not offsets[0]:
-                openings.append(self._firsts[-1])
-            self._firsts.append(self._firsts[-1] + len(offsets) - 1)
-        self._sizes = np.concatenate(sizes)
+                openings.append(firsts[-1])
+            firsts.append(firsts[-1] + len(offsets) - 1)
+        self._sizes, self._firsts = np.concatenate(sizes), np.array(firsts)
         self._is_opening = np.zeros(len(self._sizes), bool)
         self._is_opening[openings] = True
         self._order = np.empty(0, np.int64)
@@ -167,16 +168,42 @@ class Blocks(Sequence[Split]):
         chosen = self._order[first:]
         return int(self._is_opening[chosen].sum()), int(self._sizes[chosen].sum())
 
+    def part(self, start: int, stop: int | None = None) -> Blocks:
+        """Some of them, which keep their numbers."""
+        part = copy.copy(self)
+        part._order, part.first = self._order[start:stop], self.first + start
+        return part
+
+    def parts(self, most_bytes: int, most_blocks: int) -> Iterator[Blocks]:
+        """All of them, in parts that keep to both bounds, or else have one block."""
+        start = 0
+        while start < len(self):
+            totals = self._sizes[self._order[start : start + most_blocks]].cumsum()
+            stop = start + max(1, int(totals.searchsorted(most_bytes, "right")))
+            yield self.part(start, stop)
+            start = stop
+
+    def plain_ranges(self) -> list[tuple[Entry, int, int]] | None:
+        """The file, start and end of each, if all are blocks of plain files. It makes no splits."""
+        files = self._firsts.searchsorted(self._order, "right") - 1
+        rows, ranges = self._order - self._firsts[files], []
+        for file, row in zip(files.tolist(), rows.tolist(), strict=True):
+            entry, blocks = self._files[file]
+            if blocks is None or blocks.index.codec != PLAIN:
+                return None
+            ranges.append((entry, blocks.starts.item(row, 0), blocks.starts.item(row + 1, 0)))
+        return ranges
+
     def __len__(self) -> int:
         return len(self._order)
 
     def __getitem__(self, number: Any) -> Any:
-        block = self._order.item(number)
-        file, size = bisect.bisect_right(self._firsts, block) - 1, self._sizes.item(block)
+        block, number = self._order.item(number), self.first + number
+        file, size = int(self._firsts.searchsorted(block, "right")) - 1, self._sizes.item(block)
         entry, blocks = self._files[file]
         if blocks is None:
             return Split(entry, number, size, epoch=self.epoch)
-        row = block - self._firsts[file]
+        row = block - self._firsts.item(file)
         (start, records), (end, _) = blocks.starts[row : row + 2].tolist()
         return Split(
             entry, number, size, Place(start, records), start, end, 1, 0, blocks.index, epoch=self.epoch

@@ -39,9 +39,9 @@ class ListingState:
             del state.open[progress.split.number]  # type: ignore[attr-defined]
         return state
 
-    def after_whole(self, splits: Sequence[Split]) -> ListingState:
+    def after_whole(self, first: int, count: int) -> ListingState:
         """The state after consecutive splits have been read to their ends."""
-        first, last = splits[0].number, splits[-1].number
+        last = first + count - 1
         begun = {number: place for number, place in self.open.items() if not first <= number <= last}
         return ListingState(max(self.next, last + 1), begun)
 

@@ -7,8 +7,9 @@ spans are permuted: the records stay where they were loaded until they are decod
 
 from __future__ import annotations
 
+import itertools
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -18,10 +19,11 @@ from streamrec import _kernel
 from streamrec._errors import CursorError, Error
 from streamrec._kernel import Footers
 from streamrec.decode._decoder import Decoder
-from streamrec.engine._bundle import Bundle, LoadedBlocks, whole_block
+from streamrec.engine._bundle import BlockFrames, Bundle, LoadedBlocks
 from streamrec.engine._decode import without_misfits
 from streamrec.engine._reader import Reader
 from streamrec.engine._scheduler import DECODING, Scheduler
+from streamrec.plan._blocks import Blocks
 from streamrec.plan._listing import ListingState
 from streamrec.plan._seeds import derived_seed, permutation
 from streamrec.plan._shuffled import ShuffledPlan, ShuffleState
@@ -34,7 +36,7 @@ _LEAST_ROW_BYTES = 64  # Tiny records count as this much, which bounds a window'
 _NO_ROWS = range(0)
 
 # Consecutive records, or a whole block. Cursors keep these alive, so they must not refer to the payloads.
-_Run = Progress | tuple[Split, Footers]
+_Run = Progress | tuple[BlockFrames, int]
 
 
 @dataclass(slots=True)
@@ -51,7 +53,7 @@ class _Window:
     def run(self, number: int) -> Progress:
         run = self.runs[number]
         if not isinstance(run, Progress):
-            run = self.runs[number] = whole_block(*run)
+            run = self.runs[number] = run[0].step(run[1])
         return run
 
     def origins(self, rows: range) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
@@ -141,8 +143,9 @@ class _Track:
                     continue
                 into.append(bundle)
                 quota, room = quota - filled, room - count
-                self.state = self.state.after_whole(bundle.blocks)
-                self._stats.files_done += sum([not block.start for block in bundle.blocks])
+                blocks = bundle.frames.blocks
+                self.state = self.state.after_whole(blocks.first, len(blocks))
+                self._stats.files_done += blocks.count_from(0)[0]
                 continue
             if screen is not None and (misfits := screen._misfits(bundle.payloads)):
                 self._rest += reversed(_each_step(without_misfits(bundle, misfits, quarantine=False)))
@@ -190,6 +193,13 @@ def _each_step(bundle: Bundle) -> list[Bundle]:
     return [Bundle(bundle.buffers, bundle.spans[end - len(step.rows) : end], [step]) for step, end in parts]
 
 
+def _rest_of(track: Sequence[Split], state: ListingState) -> Iterable[Split | Blocks]:
+    rest = state.rest(track)
+    if isinstance(track, Blocks):
+        return [*itertools.islice(rest, len(state.open)), track.part(state.next)]
+    return rest
+
+
 async def shuffle(scheduler: Scheduler, plan: ShuffledPlan, decoder: Decoder | None) -> AsyncIterator[Bundle]:
     """Give the plan's records window by window, each in its permuted order, from the plan's state on."""
     # A window's buffers are freed all at once. Unless they are kept, the next window pays for fresh pages.
@@ -207,12 +217,10 @@ async def _windows(
 ) -> AsyncIterator[Bundle]:
     options, state, to_skip = plan.options, plan.state, plan.to_skip
     total = sum(plan.weights)
-    tracks = [
-        _Track(
-            Reader(scheduler, plan, its_state.rest(splits), weight / total), its_state, len(splits), weight
-        )
-        for splits, its_state, weight in zip(plan.tracks, state.tracks, plan.weights, strict=True)
-    ]
+    tracks = []
+    for splits, its_state, weight in zip(plan.tracks, state.tracks, plan.weights, strict=True):
+        reader = Reader(scheduler, plan, _rest_of(splits, its_state), weight / total)
+        tracks.append(_Track(reader, its_state, len(splits), weight))
     while busy := [track for track in tracks if not track.is_done]:
         gathered: list[Bundle] = []
         # A resumed window is held to the rows it had, in case damage that has since been mended cut it short.
@@ -259,9 +267,8 @@ def _permute(
 ) -> tuple[Bundle, _Window]:
     """It empties `gathered`."""
     joined = Bundle.join([Bundle.of(), *gathered])
-    runs, footers = _runs_of(gathered)
+    runs, counts, footers = _runs_of(gathered)
     gathered.clear()
-    counts = np.array([len(table) for table in footers], np.int64)
     rows = len(joined)
     order = permutation(rows, seed)
     spans = _kernel.allocate(joined.spans.nbytes).view(np.int64).reshape(rows, 3)
@@ -274,17 +281,20 @@ def _permute(
     return Bundle(joined.buffers, spans, [Draw.of(window, range(rows))] if rows else []), window
 
 
-def _runs_of(gathered: list[Bundle]) -> tuple[list[_Run], list[Footers]]:
-    """The runs of records, and the footers of each."""
+def _runs_of(gathered: list[Bundle]) -> tuple[list[_Run], NDArray[np.int64], list[Footers]]:
+    """The runs of records, the length of each, and the footers of them all."""
     runs: list[_Run] = []
+    counts: list[int] = []
     footers: list[Footers] = []
     for bundle in gathered:
         if isinstance(bundle, LoadedBlocks):
-            tables = [frames.footers for frames in bundle.frames]
-            runs += zip(bundle.blocks, tables, strict=True)
-            footers += tables
+            frames = bundle.frames
+            runs += [(frames, number) for number in range(len(frames.blocks))]
+            counts += [stop - start for start, stop in itertools.pairwise(frames.bounds)]
+            footers.append(frames.footers)
         for step in bundle.progress:
             if isinstance(step, Progress) and (rows := step.rows):
                 runs.append(step)
+                counts.append(len(rows))
                 footers.append(step.footers[rows.start : rows.stop : rows.step])
-    return runs, footers
+    return runs, np.array(counts, np.int64), footers

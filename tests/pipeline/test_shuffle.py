@@ -109,11 +109,13 @@ def located(source, **options):
 def test_blocks_that_are_loaded_together_give_what_single_blocks_give(tmp_path, monkeypatch):
     ids, whole, after_whole = write_shards(tmp_path, [400, 300]), [], ListingState.after_whole
     monkeypatch.setattr(
-        ListingState, "after_whole", lambda state, blocks: whole.extend(blocks) or after_whole(state, blocks)
+        ListingState,
+        "after_whole",
+        lambda *given: whole.append(given[2]) or after_whole(*given),
     )
     together = located(tmp_path, buffer_size=2048)
-    assert len(whole) > 200 and sorted(i for batch, _, _ in together for i in batch) == ids
-    monkeypatch.setattr(_reader, "as_blocks", lambda splits, loaded: None)
+    assert sum(whole) > 200 and sorted(i for batch, _, _ in together for i in batch) == ids
+    monkeypatch.setattr(_reader, "load_blocks", lambda *given: None)
     assert located(tmp_path) == together
 
 
