@@ -24,7 +24,7 @@ class Batch(Mapping[str, Any]):
     Without `num_rows`, `columns` may be anything that a transform may return, such as a data frame.
     """
 
-    __slots__ = ("_bookmark", "_columns", "_cursor", "_rows", "num_rows", "seed")
+    __slots__ = ("_bookmark", "_columns", "_cursor", "_rows", "_views", "num_rows", "seed")
 
     def __init__(
         self,
@@ -41,20 +41,26 @@ class Batch(Mapping[str, Any]):
         self.seed = seed
         self._cursor = cursor
         self._bookmark: Any = None  # A function that makes the cursor, until someone asks for it.
-        self._rows: slice | int | None = None  # Its index into each of `_columns`, until the views are made.
+        self._rows: slice | int | None = None  # Its index into each of `_columns`.
+        self._views: Mapping[str, Any] | None = columns
 
     @staticmethod
     def _of_rows(columns: Mapping[str, Any], rows: slice | int | None, num_rows: int, seed: int) -> Batch:
         """A part of larger columns. Small batches are cheap, as their views are made on demand."""
         batch = object.__new__(Batch)
         batch._columns, batch._rows, batch.num_rows, batch.seed = columns, rows, num_rows, seed
-        batch._cursor = batch._bookmark = None
+        batch._cursor = batch._bookmark = batch._views = None
         return batch
 
     def _own_columns(self) -> Mapping[str, Any]:
-        if (rows := self._rows) is not None:
-            self._columns, self._rows = {name: column[rows] for name, column in self._columns.items()}, None
-        return self._columns
+        if self._views is None:
+            rows = self._rows
+            self._views = (
+                self._columns
+                if rows is None
+                else {name: column[rows] for name, column in self._columns.items()}
+            )
+        return self._views
 
     @property
     def cursor(self) -> Any:
@@ -68,7 +74,9 @@ class Batch(Mapping[str, Any]):
         self._cursor, self._bookmark = cursor, None
 
     def __getitem__(self, name: str) -> Any:
-        return self._columns[name] if self._rows is None else self._own_columns()[name]
+        if type(self._rows) is int:  # Making such a view again costs less than keeping them all.
+            return self._columns[name][self._rows]
+        return (self._views or self._own_columns())[name]
 
     def values(self) -> ValuesView[Any]:
         return self._own_columns().values()

@@ -21,7 +21,7 @@ from streamrec.engine._bundle import Bundle
 from streamrec.engine._cut import TASK_SECONDS
 from streamrec.engine._decode import Decoding, skip_of, without_bad_rows
 from streamrec.engine._scheduler import DECODING, TRANSFORMING, Scheduler
-from streamrec.plan._seeds import batch_seed, derived_seed
+from streamrec.plan._seeds import batch_seed, batch_seeds, derived_seed
 from streamrec.records._frames import Skip
 
 _LEAST_STACKED = 16
@@ -92,6 +92,7 @@ async def make_batches(
             if refills:
                 bounds = range(size - sum(part.stop - part.start for part in carried), count + 1, size)
             stacks = _stacked(columns, count, size) if len(bounds) >= _LEAST_STACKED else None
+            seeds = batch_seeds(base_seed, trail.records + np.arange(0, count, size)) if stacks else []
             its_skips = trail.skips[::-1]
             if count:
                 skips, behind = skips + behind, []
@@ -105,16 +106,15 @@ async def make_batches(
                     deliveries.append(await joined([*carried, _Part(source, 0, stop)]))
                     carried = []
                 else:
-                    seed = batch_seed(base_seed, trail.records + start)
                     if stacks and stop - start == size and not start % size:
-                        batch = Batch._of_rows(stacks, start // size, size, seed)
-                    elif stop - start < count:
-                        batch = Batch._of_rows(columns, slice(start, stop), stop - start, seed)
+                        batch = Batch._of_rows(stacks, start // size, size, seeds[start // size])
                     else:
-                        batch = Batch(columns, rows, seed=seed)
+                        seed, is_all = batch_seed(base_seed, trail.records + start), stop - start >= count
+                        its_rows = (None, rows) if is_all else (slice(start, stop), stop - start)
+                        batch = Batch._of_rows(columns, *its_rows, seed)
                     parts = [_Part(source, start, stop)] if keeps_parts else ()
                     deliveries.append(
-                        Delivery(batch, trail, stop, stop - start, after - before, skips, parts)
+                        Delivery(batch, trail, stop, stop - start, after - before, skips or (), parts)
                     )
                     del batch, parts
                 start, before, skips = stop, after, []

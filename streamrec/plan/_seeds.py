@@ -33,13 +33,23 @@ def input_seed(seed: int, number: int) -> int:
     return int.from_bytes(hashlib.sha256(f"{seed} input {number}".encode()).digest()[:8], "little")
 
 
+def batch_seeds(base: int, starts: NDArray[np.int64]) -> list[int]:
+    """`batch_seed` of many at once."""
+    seeds: list[int] = (_outputs(starts, base) >> np.uint64(32)).tolist()
+    return seeds
+
+
 def fractions(numbers: NDArray[np.int64], seed: int) -> NDArray[np.float64]:
     """For each number, the top 12 bits of that output of SplitMix64, as a fraction below 1."""
+    return (_outputs(numbers, seed) >> np.uint64(52)) / 4096
+
+
+def _outputs(numbers: NDArray[np.int64], seed: int) -> NDArray[np.uint64]:
     keys = (numbers.astype(np.uint64) + np.uint64(1)) * np.uint64(_STEP) + np.uint64(seed)
-    for shift, factor in (30, _FIRST_FACTOR), (27, _SECOND_FACTOR):
+    for shift, factor in (30, _FIRST_FACTOR), (27, _SECOND_FACTOR), (31, 1):
         keys ^= keys >> np.uint64(shift)
         keys *= np.uint64(factor)
-    return (keys >> np.uint64(52)) / 4096
+    return keys
 
 
 def permutation(count: int, seed: int) -> NDArray[np.int64]:
