@@ -110,8 +110,8 @@ async def make_batches(
                         batch = Batch._of_rows(stacks, start // size, size, seeds[start // size])
                     else:
                         seed, is_all = batch_seed(base_seed, trail.records + start), stop - start >= count
-                        its_rows = (None, rows) if is_all else (slice(start, stop), stop - start)
-                        batch = Batch._of_rows(columns, *its_rows, seed)
+                        its_rows = None if is_all else slice(start, stop)
+                        batch = Batch._of_rows(columns, its_rows, rows if is_all else stop - start, seed)
                     parts = [_Part(source, start, stop)] if keeps_parts else ()
                     deliveries.append(
                         Delivery(batch, trail, stop, stop - start, after - before, skips or (), parts)
@@ -234,13 +234,11 @@ def _transform(delivery: Delivery, options: Options, decoding: Decoding | None) 
     except Exception as error:
         if not delivery.parts or decoding is None:
             raise
-        # The function may have changed its batch before it raised, so each further try decodes anew.
         bundle = Bundle.join([_records_of(part) for part in delivery.parts])
+        batch_of = _fresh_batches(bundle, decoding, batch.seed)
 
         def attempt(rows: NDArray[np.int64]) -> Any:
-            runs = np.split(rows, np.flatnonzero(np.diff(rows) > 1) + 1)
-            chosen = Bundle.join([bundle.cut(int(run[0]), int(run[-1]) + 1) for run in runs])
-            return transform(Batch(decoding.columns_of(chosen), seed=batch.seed))
+            return transform(batch_of(rows))
 
         returned, misfits = without_bad_rows(attempt, len(bundle), error, "the transform", options)
         rejected = [skip_of(bundle, misfit) for misfit in misfits]
@@ -251,6 +249,24 @@ def _transform(delivery: Delivery, options: Options, decoding: Decoding | None) 
             return delivery._replace(batch=None, skips=skips, parts=())
     result = batch if returned is batch else Batch(returned, seed=batch.seed)
     return Delivery(result, delivery.trail, delivery.stop, delivery.records, delivery.nbytes, skips)
+
+
+def _fresh_batches(
+    bundle: Bundle, decoding: Decoding, seed: int | None
+) -> Callable[[NDArray[np.int64]], Batch]:
+    """What makes a batch of some of the records. None share memory, since a transform may change its own."""
+    columns: dict[str, Any] = decoding.columns_of(bundle)
+    are_plain = all(type(column) is np.ndarray and column.dtype != object for column in columns.values())
+
+    def copied(rows: NDArray[np.int64]) -> Batch:
+        return Batch({name: column.take(rows, 0) for name, column in columns.items()}, len(rows), seed=seed)
+
+    def decoded(rows: NDArray[np.int64]) -> Batch:
+        runs = np.split(rows, np.flatnonzero(np.diff(rows) > 1) + 1)
+        chosen = Bundle.join([bundle.cut(int(run[0]), int(run[-1]) + 1) for run in runs])
+        return Batch(decoding.columns_of(chosen), seed=seed)
+
+    return copied if are_plain and decoding.decoder._one_row_per_record else decoded
 
 
 def _records_of(part: _Part) -> Bundle:

@@ -208,3 +208,17 @@ def test_provenance_leads_back_to_each_record(tmp_path, options):
     batches = read_all(tmp_path, batch_size=50, provenance=True, **options)
     places = [place for batch in batches for place in zip(batch["_path"], batch["_offset"], strict=True)]
     assert [id_at[place] for place in places] == ids_of(batches) != []
+
+
+@pytest.mark.parametrize("spec", [sr.Fixed("int64"), sr.VarLen("int64")])
+def test_a_transform_that_changes_its_batch_and_raises_spoils_no_other_row(spec):
+    def shifted(batch):
+        values = batch["n"] if isinstance(spec, sr.Fixed) else batch["n"].values
+        values += 1000
+        if (values == 1037).any():
+            raise ValueError("not this one")
+        return {"n": values}
+
+    data = frames(sr.encode_examples({"n": np.arange(100)}))
+    with sr.read_batches(data, {"n": spec}, batch_size=64, transform=shifted, on_error="skip") as batches:
+        assert [n for batch in batches for n in batch["n"]] == [n + 1000 for n in range(100) if n != 37]
