@@ -5,8 +5,8 @@ to guess where its first frame starts, since a payload can hold what looks like 
 uses such a range only if the one before it ends exactly there, which proves the guess. A compressed file has
 ranges only where an index lists its members.
 
-Nothing here judges damage. A load just stops at anything unusual, and the split's reader goes on from there
-one step at a time. Unless a load may `wait`, it raises BlockingIOError for bytes that are not cached.
+Nothing here judges damage. A load just stops at anything unusual, and the split's reader goes on from there.
+Unless a load may `wait`, it raises BlockingIOError for bytes that are not cached.
 """
 
 from __future__ import annotations
@@ -16,24 +16,26 @@ from collections.abc import Sequence
 from typing import Any
 
 from streamrec import _kernel
-from streamrec._errors import Error
+from streamrec._errors import CorruptError, Error
 from streamrec._options import Options
 from streamrec.engine._bundle import BlockFrames, LoadedBlocks
 from streamrec.plan._blocks import Blocks
 from streamrec.plan._place import Place
-from streamrec.plan._probe import before_last_frame
+from streamrec.plan._probe import before_last_frame, frame_reader
 from streamrec.plan._split import Split
 from streamrec.records._codecs import PLAIN
-from streamrec.records._frames import Frames, Position, Signal
-from streamrec.records._header import FOOTER_SIZE, HEADER_SIZE, payload_length
+from streamrec.records._frames import Frames, Position, Signal, Skip
+from streamrec.records._header import FOOTER_SIZE, FRAME_OVERHEAD, HEADER_SIZE, payload_length
 from streamrec.records._index import Index
 from streamrec.records._reader import FrameReader
 from streamrec.storage._cache import Copy
 from streamrec.storage._cached import CachedRanges
 from streamrec.storage._entry import Entry
 from streamrec.storage._files import WITNESS_BYTES, Descriptor, Witness
+from streamrec.storage._page_cache import agrees_with_disk
 
 _LARGEST_SMALL_FILE = 256 << 10
+_LARGEST_COMPARED = 1 << 20
 _SAME_MTIME = 1e-6
 
 
@@ -46,6 +48,7 @@ class LocalFile:
         self.index: Index | None = split.index
         self.is_plain = False
         self.status = 0, 0.0  # Its size and mtime when it was last known to be the same.
+        self._split = split
         self._options = options
         self._witness = Witness(split.entry, is_whole=split.index is None)
 
@@ -93,6 +96,21 @@ class LocalFile:
         )
         return [Frames(buffers, spans, footers, first)] if rows else [], (size, mtime)
 
+    def bad_frame(self, place: Place) -> tuple[Skip, FrameReader] | None:
+        """The small frame at `place`, if only its payload is damaged, and on the disk too."""
+        header = bytearray(HEADER_SIZE)
+        self.descriptor.readinto_at(place.offset, header)
+        length = payload_length(header) if self.is_plain else None
+        if length is None or length > _LARGEST_COMPARED:
+            return None
+        span = range(place.offset, place.offset + length + FRAME_OVERHEAD)
+        frames = frame_reader(_Reading(self.descriptor, True, self.size), self._split, self._options, place)
+        while (item := frames.read(len(span))) is Signal.AGAIN:
+            pass
+        if not (isinstance(item, Skip) and isinstance(item.error, CorruptError) and item.end == span.stop):
+            return None
+        return (item, frames) if self.descriptor.use(lambda fd: agrees_with_disk(fd, span)) else None
+
 
 class CachedFile(LocalFile):
     """The cache's copy of a plain file on slow storage. Its frames' checksums show what is missing there."""
@@ -118,6 +136,9 @@ class CachedFile(LocalFile):
         )
         footers[:, 0] -= base
         return [Frames(buffers, spans, footers, first - base)] if rows else [], self.status
+
+    def bad_frame(self, place: Place) -> None:
+        """Only the storage itself can confirm damage."""
 
 
 def is_small(split: Split, options: Options) -> bool:
@@ -249,9 +270,9 @@ class _Reading:
     """A position in a local file, for a frame reader."""
 
     seekable = True
-    size = None
 
-    def __init__(self, descriptor: Descriptor, wait: bool) -> None:
+    def __init__(self, descriptor: Descriptor, wait: bool, size: int | None = None) -> None:
+        self.size = size
         self._read = descriptor.readinto_at if wait else descriptor.read_cached
         self.position = 0
 

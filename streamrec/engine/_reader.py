@@ -328,7 +328,7 @@ class Reader:
             queue.is_cold = True
         return await self.load(queue, "storage", function, *args)
 
-    async def open_input(self, split: Split, fresh: bool) -> Input:
+    async def open_input(self, split: Split, fresh: range) -> Input:
         """On the event loop."""
         options = self.options
         at_once = max(1, min(self._open, self._most_open))

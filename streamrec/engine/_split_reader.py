@@ -4,7 +4,7 @@ There are three ways to load the bytes, and all end in `_take`. A small local sp
 `take_whole`). A larger one that is plain or indexed is loaded in ranges, on all the workers at once (see
 `_local`). Everything else is read in steps: a `FrameReader` takes what an input has fetched, inflates it if
 need be, and cuts it into frames. The steps also take over from the other two ways at anything unusual, so
-damage, growth and errors are dealt with in one place.
+growth and errors are dealt with in one place. All damage is judged by `_meet_damage`.
 
 Whenever the file is opened at a place behind its start, the frame before that place is read again. If that
 frame differs, the file is not the one that was being read. Damage counts only if a second read confirms it.
@@ -32,7 +32,7 @@ from streamrec.records._frames import Frames, Signal, Skip
 from streamrec.records._index import Index, load_index
 from streamrec.records._reader import FrameReader
 from streamrec.storage._cached import CachedInput
-from streamrec.storage._input import Input
+from streamrec.storage._input import ALL_BYTES, NO_BYTES, Input
 from streamrec.storage._retry import FileChanged, StorageTimeout, within
 
 if TYPE_CHECKING:
@@ -42,6 +42,7 @@ _log = logging.getLogger("streamrec")
 
 _LEAST_INDEXED = 1 << 20  # A smaller compressed file is not worth looking for an index.
 _LOADS_A_WINDOW = 4
+_LONG_RUN = 1 << 20  # The steps are quicker at damage that is denser than this.
 _Item = Frames | Skip | Signal | Error
 
 
@@ -64,7 +65,8 @@ class SplitReader:
         self._has_ended = False
         self._counted = 0  # Stored bytes.
         self._next_ranges: float = 0  # Ranges are not tried again before this offset.
-        self._suspect: int | None = None  # The offset of damage that is being read again.
+        self._suspect: int | None = None  # The offset of damage that is being read again,
+        self._doubted = ALL_BYTES  # and the bytes for which no cache is trusted meanwhile.
         self._confirmed: float = -1  # Damage before this offset has been read twice.
         self._index: Index | None = None
         self._has_looked_for_index = split.index is not None or split.entry.location is None
@@ -206,6 +208,7 @@ class SplitReader:
         stage: StageName = "storage" if file.is_plain else "inflate"
         loads: deque[tuple[Task[tuple[list[Frames], tuple[int, float]]], int, int]] = deque()
         asked = wanted = before_last_frame(self._place).offset if self._must_overlap else self._place.offset
+        run_start = wanted
         try:
             while not self._is_over:
                 stop = file.size if split.end is None else min(split.end, file.size)
@@ -240,13 +243,29 @@ class SplitReader:
                 del loading, loaded
                 self._count_stored(wanted * file.status[0] // max(file.size, 1))
                 if wanted < end:
-                    return
+                    if wanted - run_start < _LONG_RUN or not await self._pass_bad_frame(file):
+                        return
+                    run_start = wanted = self._place.offset
+                    if wanted < end:
+                        queue.hold(end - wanted)
+                        rest = self._reader.load(queue, stage, file.load, wanted, end, False)
+                        loads.appendleft((rest, wanted, end))
                 asked = max(asked, wanted)
             if file.is_plain and not self._must_overlap and wanted == file.size and not self._is_over:
                 self._end(Ending("done", file.size))
         finally:
             queue.set_all_asked(False)
             queue.release(sum(end - start for _, start, end in loads))
+
+    async def _pass_bad_frame(self, file: LocalFile) -> bool:
+        """Skip a damaged frame that the disk confirms at once, so that the loads behind it are not wasted."""
+        if not self._options.skips_records or self._is_over:
+            return False
+        found = await self._scheduler.run("storage", URGENT, file.bad_frame, self._place)
+        if found is None or found[1].position.offset > self._split.settled:
+            return False
+        self._confirmed = max(self._confirmed, self._place.offset + 1)
+        return self._meet_damage(*found, was_walking=False)
 
     # Reading in steps.
 
@@ -260,7 +279,8 @@ class SplitReader:
         await self._queue.reserve(
             0, ahead=True
         )  # No file is opened while there is no room for what it holds.
-        source = await self._scheduler.on_loop(reader.open_input, split, self._suspect is not None)
+        fresh = NO_BYTES if self._suspect is None else self._doubted
+        source = await self._scheduler.on_loop(reader.open_input, split, fresh)
         try:
             if isinstance(source, CachedInput):
                 await self._load_cached(source)
@@ -374,8 +394,11 @@ class SplitReader:
         if isinstance(error, DataLossError) and offset >= self._confirmed and split.entry.replayable:
             if offset >= split.settled:
                 self._end(Ending("reading", cause=error))
-            # Every second read of a compressed file inflates it from its start, so it gets only this one.
-            self._confirmed = offset + options.buffer_size if frames.codec in (PLAIN, None) else math.inf
+            if frames.codec in (PLAIN, None):
+                self._confirmed = stop = offset + options.buffer_size
+                self._doubted = range(offset, max(stop, frames.consumed))
+            else:  # Each second read would inflate the file from its start, so it gets only this one.
+                self._confirmed, self._doubted = math.inf, ALL_BYTES
             self._suspect, self._next_ranges = offset, max(self._next_ranges, offset + 1)
             return False
         if self._suspect not in (None, offset):

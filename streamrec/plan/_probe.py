@@ -18,8 +18,9 @@ from streamrec.plan._place import Place, digest_terms, origin
 from streamrec.plan._split import Progress, Split
 from streamrec.records._frames import Frames, Position, Signal, Skip
 from streamrec.records._reader import FrameReader
+from streamrec.records._window import ByteSource
 from streamrec.storage._entry import Entry
-from streamrec.storage._input import Input, open_input
+from streamrec.storage._input import ALL_BYTES, NO_BYTES, Input, open_input
 from streamrec.storage._retry import Policy
 
 SEAL_BYTES = 4096
@@ -27,7 +28,7 @@ _FIRST_READ = 64 << 10
 _MOST_GAPS_BEFORE_A_HEAD = 16
 
 
-def frame_reader(source: Input, split: Split, options: Options, start: Place) -> FrameReader:
+def frame_reader(source: ByteSource, split: Split, options: Options, start: Place) -> FrameReader:
     """A reader of the split's file, from `start`, under the read's options."""
     return FrameReader(
         source,
@@ -82,13 +83,13 @@ class Probe:
         self.met_damage = False
 
     async def __aenter__(self) -> Self:
-        self._input = await self._open(fresh=False)
+        self._input = await self._open(fresh=NO_BYTES)
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
         await self._input.aclose()
 
-    async def _open(self, *, fresh: bool) -> Input:
+    async def _open(self, *, fresh: range) -> Input:
         size = self._options.buffer_size
         sizes = {"buffer_size": min(size, _FIRST_READ), "read_ahead": size}
         return await open_input(self._split.entry, self._policy, tasks=self._tasks, fresh=fresh, **sizes)  # type: ignore[arg-type]
@@ -142,7 +143,7 @@ class Probe:
         if await self._replay(place, thorough):
             return True
         await self._input.aclose()
-        self._input = await self._open(fresh=True)
+        self._input = await self._open(fresh=ALL_BYTES)
         verdict = await self._replay(place, thorough)
         if verdict is None and thorough and place.last_size:
             verdict = await self._replay(place, False)  # Records that rotted after use prove nothing.

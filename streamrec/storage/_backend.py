@@ -52,5 +52,5 @@ class Backend(ABC):
         raise OSError(errno.ESPIPE, os.strerror(errno.ESPIPE), display(location))
 
     @abstractmethod
-    async def open_input(self, entry: Entry, policy: Policy, buffering: Buffering, *, fresh: bool) -> Input:
-        """Open `entry` for reading forward. `fresh` asks for bytes from the storage itself, not a cache."""
+    async def open_input(self, entry: Entry, policy: Policy, buffering: Buffering, *, fresh: range) -> Input:
+        """Open `entry` for reading forward. The bytes in `fresh` come from the storage, not from a cache."""

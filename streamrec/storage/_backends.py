@@ -24,7 +24,7 @@ from streamrec.storage._urls import is_http, is_url
 class Streams(Backend):
     """What has no location, and is read through its entry's `handle`: bytes, file objects and pipes."""
 
-    async def open_input(self, entry: Entry, policy: Policy, buffering: Buffering, *, fresh: bool) -> Input:
+    async def open_input(self, entry: Entry, policy: Policy, buffering: Buffering, *, fresh: range) -> Input:
         handle, tasks = entry.handle, buffering["tasks"]
         buffer_size = max(1, min(buffering["buffer_size"], buffering["read_ahead"] // 2))
         if isinstance(handle, FileObject):

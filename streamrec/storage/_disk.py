@@ -55,11 +55,11 @@ class Disk(Backend):
             return RangesFile(*cached)
         return _LocalFile(location)
 
-    async def open_input(self, entry: Entry, policy: Policy, buffering: Buffering, *, fresh: bool) -> Input:
+    async def open_input(self, entry: Entry, policy: Policy, buffering: Buffering, *, fresh: range) -> Input:
         assert entry.location
         if cache_of(entry.location):
             calls, pinned = Calls(entry.path, policy.timeout), None if entry.pinned_by is None else entry
-            look = partial(_cached, entry.location, pinned, fresh=fresh)
+            look = partial(_cached, entry.location, pinned, fresh=bool(fresh))
             if cached := await retrying(lambda: calls.run(look), policy, entry.path):
                 return CachedInput(*cached, policy, **buffering)
         file = LocalInput(entry, policy, **buffering)

@@ -10,7 +10,9 @@ from streamrec.storage._buffered import BytesInput, Input, Window
 from streamrec.storage._entry import Entry
 from streamrec.storage._retry import FileChanged, Policy
 
-__all__ = ["BytesInput", "FileChanged", "Input", "Window", "open_input"]
+__all__ = ["ALL_BYTES", "NO_BYTES", "BytesInput", "FileChanged", "Input", "Window", "open_input"]
+
+NO_BYTES, ALL_BYTES = range(0), range(1 << 62)
 
 
 async def open_input(
@@ -20,13 +22,13 @@ async def open_input(
     buffer_size: int,
     read_ahead: int,
     tasks: TaskGroup,
-    fresh: bool = False,
+    fresh: range = NO_BYTES,
     window: Window | None = None,
 ) -> Input:
     """Open `entry` at offset 0. The input holds at most `read_ahead` bytes, fetched by a task in `tasks`.
 
-    `fresh` drops a local file's cached pages first. With a `window`, that is what bounds the inputs
-    together, and `read_ahead` is this one's even share of it.
+    What caches hold of the bytes in `fresh` is dropped first. With a `window`, that is what bounds the
+    inputs together, and `read_ahead` is this one's even share of it.
     """
     buffering = Buffering(buffer_size=buffer_size, read_ahead=read_ahead, tasks=tasks, window=window)
     backend = entry.handle if isinstance(entry.handle, Backend) else backend_for(entry.location)

@@ -15,6 +15,7 @@ from streamrec._threads import io_pool
 from streamrec.storage._buffered import Buffer, ForwardReader, Window
 from streamrec.storage._entry import Entry
 from streamrec.storage._files import Descriptor, FileSystems, Witness
+from streamrec.storage._page_cache import drop
 from streamrec.storage._retry import Calls, Policy, retrying
 
 _CLOSE_SECONDS = 0.5
@@ -44,11 +45,11 @@ class LocalInput(ForwardReader):
         self._file: Descriptor | None = None
         self._try_cache = True  # Until the file system says that it has no such reads.
 
-    async def open(self, *, fresh: bool) -> None:
+    async def open(self, *, fresh: range) -> None:
         file = await retrying(self._open, self._policy, self._path)
         if fresh and hasattr(os, "posix_fadvise"):
             try:
-                await self._calls.run(file.use, lambda fd: os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED))
+                await self._calls.run(file.use, lambda fd: drop(fd, fresh))
             except BaseException as error:  # After a failure the first read opens the file again.
                 self._file = None
                 _discard(file)

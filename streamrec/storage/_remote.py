@@ -76,8 +76,8 @@ class Remote(Backend):
                 size += part
         return size
 
-    async def open_input(self, entry: Entry, policy: Policy, buffering: Buffering, *, fresh: bool) -> Input:
-        if cached := self._cached(entry, fresh=fresh):
+    async def open_input(self, entry: Entry, policy: Policy, buffering: Buffering, *, fresh: range) -> Input:
+        if cached := self._cached(entry, fresh=bool(fresh)):
             return CachedInput(cached, entry.size or 0, policy, **buffering)
         return RangesInput(self._ranges_of(entry), entry.size, policy, **buffering)
 

@@ -61,7 +61,7 @@ def _nameless_file() -> IO[bytes]:
 class _ArrayRecordFile(Backend):
     stored: Entry
 
-    async def open_input(self, entry: Entry, policy: Policy, buffering: Buffering, *, fresh: bool) -> Input:
+    async def open_input(self, entry: Entry, policy: Policy, buffering: Buffering, *, fresh: range) -> Input:
         return _FramedInput(self.stored, policy, buffering)
 
 

@@ -265,3 +265,47 @@ def test_a_read_resumes_behind_the_first_record_after_a_damaged_member(tmp_path,
         with sr.read_batches(tmp_path, NUMBER, resume=cursor, **options) as stream:
             assert [batch["n"].item() for batch in stream] == list(range(done, 6))
         assert stream.stats.skips == (done <= 3)
+
+
+@pytest.fixture(scope="module")
+def sparsely_damaged(tmp_path_factory):
+    """A file with a flipped bit now and then, in any part of a frame, and the records that it still has."""
+    chance = random.Random(0)
+    payloads = [chance.randbytes(chance.choice([0, 20, 3000, 90_000])) for _ in range(900)]
+    pieces = [frames([payload]) for payload in payloads]
+    bad = [*range(70, 900, 70), 141, 899]
+    for number in bad:
+        pieces[number] = flip(pieces[number], chance.choice([3, 12, 12, len(pieces[number]) - 1]))
+    path = tmp_path_factory.mktemp("damaged") / "a"
+    path.write_bytes(b"".join(pieces))
+    return path, [payload for number, payload in enumerate(payloads) if number not in bad]
+
+
+@pytest.mark.parametrize("buffer_size", [100_000, 1 << 20, 4 << 20])
+def test_rare_damage_in_a_large_file_costs_only_its_own_records(sparsely_damaged, buffer_size):
+    path, good = sparsely_damaged
+    records, skips = outcome(path, on_error="skip", buffer_size=buffer_size, workers=3)
+    assert ([data for data, _, _ in records], len(skips)) == (good, 14)
+    assert (records, skips) == outcome(path.read_bytes(), on_error="skip")
+
+
+def test_every_cursor_resumes_among_rare_damage(sparsely_damaged):
+    path, good = sparsely_damaged
+
+    def read(**options):
+        with sr.read_batches(path, sr.Payloads(), batch_size=69, on_error="skip", **options) as stream:
+            return [(batch["payload"].tolist(), batch.cursor) for batch in stream]
+
+    for done, (_, cursor) in enumerate(read(), 1):
+        assert [payload for payloads, _ in read(resume=cursor) for payload in payloads] == good[69 * done :]
+
+
+def test_damage_drops_only_its_own_surroundings_from_the_page_cache(tmp_path, monkeypatch):
+    data = frames([bytes(1 << 16)] * 320)
+    (tmp_path / "a").write_bytes(flip(data, 10 << 20))
+    dropped = []
+    monkeypatch.setattr(os, "posix_fadvise", lambda fd, start, size, advice: dropped.append((start, size)))
+    _, (error_type, offset, _) = outcome(tmp_path / "a", buffer_size=1 << 20)
+    [(start, size)] = dropped
+    assert error_type is sr.CorruptError
+    assert start <= offset < 10 << 20 < start + size <= start + (6 << 20)
