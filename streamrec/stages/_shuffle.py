@@ -203,13 +203,14 @@ def _rest_of(track: Sequence[Split], state: ListingState) -> Iterable[Split | Bl
 async def shuffle(scheduler: Scheduler, plan: ShuffledPlan, decoder: Decoder | None) -> AsyncIterator[Bundle]:
     """Give the plan's records window by window, each in its permuted order, from the plan's state on."""
     # A window's buffers are freed all at once. Unless they are kept, the next window pays for fresh pages.
-    _kernel.keep_more(plan.options.shuffle_bytes)
+    two_windows = 2 * plan.options.shuffle_bytes  # One is delivered while the next is loaded.
+    _kernel.keep_more(two_windows)
     try:
         async for bundle in _windows(scheduler, plan, decoder):
             yield bundle
             del bundle
     finally:
-        _kernel.keep_more(-plan.options.shuffle_bytes)
+        _kernel.keep_more(-two_windows)
 
 
 async def _windows(
