@@ -84,6 +84,8 @@ class FeatureReader:
             changed = out_of_range(stored, self._dtype)
         else:
             cast = stored.astype(self._dtype)
+            if _all_fit(stored, self._dtype):
+                return cast
             changed = stored < 0 if self._dtype_name == "uint64" else cast.astype(np.int64) != stored
         if changed.any():
             position = int(changed.argmax())
@@ -100,6 +102,14 @@ class FeatureReader:
                 position, splits, "expected UTF-8 text, found other bytes; use dtype 'bytes'"
             )
         return Strings._view(buffers, spans, shape)
+
+
+def _all_fit(integers: NDArray[np.int64], dtype: np.dtype[Any]) -> bool:
+    """Two passes that write nothing are far quicker than casting the values back."""
+    if dtype.kind not in "iu":
+        return False
+    limits = np.iinfo(dtype)
+    return limits.min <= int(integers.min(initial=0)) and int(integers.max(initial=0)) <= limits.max
 
 
 class ColumnReader:
