@@ -32,7 +32,7 @@ Columns = dict[str, Column]
 Trace = Callable[[int], Position]
 Skips = list[tuple[int, Skip]]  # Each with the number of rows before it.
 
-_TASK_BYTES = 4 << 20
+_TASK_BYTES = 8 << 20
 
 
 @dataclass(slots=True)
