@@ -44,8 +44,15 @@ def for_shard(bookmark: Bookmark, index: int, shards: int) -> Bookmark:
     identity = {**bookmark.identity, "shard": f"{index} of {shards}"}
     if shards == len(state.counts):  # Nothing needs to be dealt again, so the order holds too.
         return Bookmark(identity, DatasetState(state.past[-1][index], state.past[:-1]), *state.counts[index])
+    most_passed = max(passed for _, passed in state.counts)
+    for old, (records, passed) in enumerate(state.counts):
+        if not records and passed < most_passed:  # The new shards would deliver what it had yet to skip.
+            raise CursorError(
+                f"shard {old} had not got past the records that skip leaves out, so the job can only go on"
+                f" with its {len(state.counts)} shards. A dataset's slice() has no such limit"
+            )
     records = bookmark.records * (index + 1) // shards - bookmark.records * index // shards
-    return Bookmark(identity, DatasetState(None, state.past), records, max(n for _, n in state.counts))
+    return Bookmark(identity, DatasetState(None, state.past), records, most_passed)
 
 
 def _shard_of(bookmark: Bookmark) -> tuple[int, int]:

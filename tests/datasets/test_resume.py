@@ -185,6 +185,15 @@ def test_a_new_shard_waits_out_the_epochs_in_which_nothing_is_left_for_it(corpor
     assert counts == [5, 5, 0]
 
 
+def test_records_that_a_shard_had_yet_to_skip_are_not_dealt_to_other_shards(corpora):
+    web, options = corpora[0], {"skip": 3, "batch_size": 2}
+    with sr.read_batches(web, shard=(1, 2), **options) as not_begun:
+        merged = sr.Cursor.merge([read(web, shard=(0, 2), batches=1, **options)[1], not_begun.cursor])
+    assert ids_of(web, shard=(1, 2), resume=merged, **options) == ids_of(web, shard=(1, 2))[3:]
+    with pytest.raises(sr.CursorError, match="shard 1 had not got past"):
+        ids_of(web, shard=(0, 3), resume=merged, **options)
+
+
 def test_incomplete_and_mismatched_sets_of_cursors_are_refused(corpora):
     web, code, _ = corpora
 
