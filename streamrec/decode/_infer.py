@@ -153,7 +153,9 @@ class Survey:
         """What to pass as `decoder` to read these records. Where they differ, the most common kind wins."""
         others = {name: seen.count for name, seen in self.types.items() if not name.endswith("example")}
         commonest = max(others, key=others.__getitem__, default=None)
-        if commonest is None or others[commonest] <= self.examples:
+        # Any message whose fields all have their defaults is empty, and so looks like an Example.
+        examples = self.examples if self.features() or self.sequences() else 0
+        if commonest is None or others[commonest] <= examples:
             if "sequence_example" in self.types:
                 return SequenceExample(self.feature_specs(decodes), self.sequence_specs(decodes))
             return self.feature_specs(decodes) if self.records else None

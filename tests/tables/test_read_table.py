@@ -205,3 +205,11 @@ def test_ray_names_runs_alike_in_every_task(tmp_path):
         (tmp_path / name / "events").write_bytes(frames([event(1, x=1)]))
     tasks = TFRecordDatasource(tmp_path, sr.Events()).get_read_tasks(2)
     assert [[block["run"].to_pylist() for block in task()] for task in tasks] == [[["a"]], [["b"]]]
+
+
+@pytest.mark.parametrize("empty", [b"", b"\x0a\x00"])
+@pytest.mark.parametrize("other", [b"\x08\x01", b"hello"])
+def test_empty_messages_do_not_make_other_records_pass_for_examples(tmp_path, empty, other):
+    with sr.RecordWriter(tmp_path / "a") as writer:
+        writer.write_many([other, empty, empty])
+    assert sr.read_table(tmp_path / "a").to_pydict() == {"payload": [other, empty, empty]}
