@@ -63,7 +63,7 @@ class LocalFile:
         )
 
     def check(self, place: Place) -> None:
-        """Raise FileChanged unless the file, whose status has changed, only grew behind `place`."""
+        """Raise FileChanged unless the file is the same, or only grew behind `place`."""
         if self.is_plain and place.last_size:
             self._witness.note(place.offset - FOOTER_SIZE, place.last_crc.to_bytes(4, "little"), FOOTER_SIZE)
         self.descriptor.check(self._witness)
@@ -109,7 +109,9 @@ class LocalFile:
             pass
         if not (isinstance(item, Skip) and isinstance(item.error, CorruptError) and item.end == span.stop):
             return None
-        return (item, frames) if self.descriptor.use(lambda fd: agrees_with_disk(fd, span)) else None
+        is_confirmed = self.descriptor.use(lambda fd: agrees_with_disk(fd, span))
+        self.check(place)
+        return (item, frames) if is_confirmed else None
 
 
 class CachedFile(LocalFile):

@@ -309,3 +309,20 @@ def test_damage_drops_only_its_own_surroundings_from_the_page_cache(tmp_path, mo
     [(start, size)] = dropped
     assert error_type is sr.CorruptError
     assert start <= offset < 10 << 20 < start + size <= start + (6 << 20)
+
+
+def test_a_file_that_is_rewritten_while_its_damage_is_confirmed_is_not_spliced(tmp_path, monkeypatch):
+    old, new = (
+        flip(frames([bytes(8000)] * 10 + [bytes([fill]) * 8000] * 490), 400 * 8016 + 100) for fill in (1, 2)
+    )
+    (path := tmp_path / "a").write_bytes(old)
+
+    def rewrite(fd, span):
+        with path.open("r+b") as file:
+            file.write(new)
+        os.utime(path, (0, path.stat().st_mtime + 1))
+        return True
+
+    monkeypatch.setattr("streamrec.engine._local.agrees_with_disk", rewrite)
+    with pytest.raises(OSError, match="was replaced"):
+        outcome(path, on_error="skip")
