@@ -91,3 +91,15 @@ class SinkError(Error):
 
 class MissingExtraError(Error, ImportError):
     """An optional dependency is not installed."""
+
+
+class ForkedError(Error, RuntimeError):
+    """A forked process cannot use a library that its parent already has."""
+
+
+def forked_error(parent_has: str, path: str) -> ForkedError:
+    return ForkedError(
+        f"this process was forked from one that had {parent_has}, whose threads do not survive a fork: "
+        "start it with 'spawn' or 'forkserver', as in DataLoader(..., multiprocessing_context='spawn')",
+        path=path,
+    )

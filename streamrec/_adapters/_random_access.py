@@ -45,7 +45,7 @@ class RandomAccess:
             raise ValueError(f"index= describes one file, and the source has {len(parts)}")
         self.decoder = stage.decoder
         self.functions = functions[::-1]
-        files = apart([part.entry.location for part in parts], lambda: [_opened(p, options) for p in parts])
+        files = apart([part.entry for part in parts], lambda: [_opened(p, options) for p in parts])
         self._files = [file for file, _ in files]
         self._firsts = np.array([part.first for part in parts], np.int64)
         self._starts = np.cumsum([0, *(count for _, count in files)])

@@ -115,7 +115,7 @@ class Dataset(HasStage):
             with BatchStream(Map(stage, _without_values), Options()) as batches:
                 return sum(batch.num_rows for batch in batches)
 
-        return apart([entry.location for entry in self._entries], read)
+        return apart(list(self._entries), read)
 
     def __repr__(self) -> str:
         return f"<Dataset: {printable(self._stage.describe())}>"

@@ -37,7 +37,7 @@ class Counts(dict[Entry, int]):
     def learn(self, parts: Sequence[Part]) -> list[Part]:
         """Blocking. The parts, each with its count."""
         if entries := [part.entry for part in parts if self.known(part).records is None]:
-            found = apart([entry.location for entry in entries], partial(_count_files, entries))
+            found = apart(entries, partial(_count_files, entries))
             self.update(zip(entries, found, strict=True))
         return list(map(self.known, parts))
 
@@ -92,7 +92,7 @@ def sliced(parts: Sequence[Part], start: Bound, stop: Bound, counts: Counts) -> 
 def _cut(part: Part, start: int, stop: int) -> Part:
     """The part's own records from `start` up to `stop`."""
     entry, first = part.entry, part.first
-    offset_of = partial(apart, entry.location)
+    offset_of = partial(apart, entry)
     if stop < (part.records or 0):
         part = part._replace(stop=first + stop, end=offset_of(partial(_offset_of, entry, first + stop)))
     if start:

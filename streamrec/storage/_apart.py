@@ -1,7 +1,7 @@
-"""Reaching buckets from a process that will fork, as one that makes a dataset for a DataLoader does.
+"""Reading in a process that will fork, as one that makes a dataset for a DataLoader does.
 
-obstore does not work in the children of a process that has loaded it. So what such a parent needs from a
-bucket, a listing or an index, is fetched by a short-lived child of its own.
+obstore and array-record do not work in the children of a process that has used them. So what such a parent
+needs of them, such as a listing or a count, is fetched by a short-lived child of its own.
 """
 
 from __future__ import annotations
@@ -13,17 +13,20 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import TypeVar
 
-from streamrec.storage._cloud import is_loaded
+from streamrec.storage._backend import Backend
+from streamrec.storage._cloud import OBSTORE
+from streamrec.storage._entry import Entry
 from streamrec.storage._urls import is_http, is_url
 
 _T = TypeVar("_T")
 
 
 def apart(source: object, fetch: Callable[[], _T]) -> _T:
-    """Call `fetch`, in a forked child if `source` has a bucket's URL. What it gives or raises must pickle."""
+    """Call `fetch`, in a forked child if `source` needs such a library. Its result or error must pickle."""
     # Elsewhere workers are not forked. A daemonic process, such as a DataLoader's worker, has no children.
     may_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
-    if is_loaded() or not (may_fork and _has_bucket(source)):
+    libraries = unforkable_libraries(source)
+    if not (may_fork and libraries) or any(name in sys.modules for name in libraries):
         return fetch()
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
@@ -34,7 +37,7 @@ def apart(source: object, fetch: Callable[[], _T]) -> _T:
         try:
             outcome: tuple[_T, None] | tuple[None, Exception] = receiver.recv()
         except EOFError:
-            raise OSError(errno.ECHILD, "the process that was reading the bucket has died") from None
+            raise OSError(errno.ECHILD, "the process that was reading the source has died") from None
         except BaseException:
             child.kill()
             raise
@@ -52,7 +55,14 @@ def _answer(fetch: Callable[[], object], sender: Connection) -> None:
         sender.send((None, error))
 
 
-def _has_bucket(source: object) -> bool:
+def unforkable_libraries(source: object) -> set[str]:
+    """The modules of such libraries that it takes to read an entry, a location, or a list of them."""
+    if isinstance(source, Entry):
+        handle = source.handle
+        return handle.unforkable() if isinstance(handle, Backend) else unforkable_libraries(source.location)
     if isinstance(source, list | tuple):
-        return any(map(_has_bucket, source))
-    return isinstance(source, str) and is_url(source) and not (is_http(source) or source.startswith("file:"))
+        return set().union(*map(unforkable_libraries, source))
+    is_bucket = (
+        isinstance(source, str) and is_url(source) and not (is_http(source) or source.startswith("file:"))
+    )
+    return {OBSTORE} if is_bucket else set()

@@ -33,6 +33,10 @@ class Backend(ABC):
     are those of storage that has no folders and no names.
     """
 
+    def unforkable(self) -> set[str]:
+        """For a backend that is an entry's `handle`, what `unforkable_libraries` gives."""
+        return set()
+
     def file(self, location: str, name: str) -> Entry | None:
         """The file at `location`, if there is one, as an entry that is called `name`."""
         return None

@@ -30,7 +30,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from streamrec._errors import Error
+from streamrec._errors import forked_error
 from streamrec._extras import needs_extra
 from streamrec.storage import _credentials
 from streamrec.storage._http import CERTIFICATE_HINT, SOCKET_SECONDS, error_for_status, read_bundle
@@ -47,6 +47,7 @@ _CLIENT_SETTINGS = (
     "pool_idle_timeout", "pool_max_idle_per_host", "proxy_url", "proxy_ca_certificate", "proxy_excludes",
     "randomize_addresses", "user_agent",
 )  # fmt: skip
+OBSTORE = "obstore._obstore"  # Its threads do not survive a fork, and cannot be started again.
 _MAX_CLIENTS = 64
 _LOOK_AGAIN_SECONDS = 60  # After a refusal, credentials that are older are looked for anew.
 
@@ -68,10 +69,6 @@ _ERRNO_OF_TYPE = {
     "NotSupportedError": errno.ENOTSUP, "UnknownConfigurationKeyError": errno.EINVAL,
 }  # fmt: skip
 _ERRNO_OF_CODE = {"RequestTimeout": errno.ETIMEDOUT, "ExpiredToken": errno.EACCES}  # S3 gives both as 400.
-
-
-class ForkedError(Error, RuntimeError):
-    """A forked process cannot reach buckets, because its parent already has."""
 
 
 @dataclass
@@ -97,7 +94,7 @@ class _Clients:
         # Dropping a parent's client would close its connections in the event queue that both share.
         self._inherited.append(self._clients)
         self._lock, self._clients = threading.Lock(), {}
-        self.forked = is_loaded()
+        self.forked = OBSTORE in sys.modules
 
     def get(self, root: str, options: StorageOptions) -> _Client:
         start = _VARIABLES[root.partition("://")[0]]
@@ -112,11 +109,6 @@ class _Clients:
 
 
 _clients = _Clients()
-
-
-def is_loaded() -> bool:
-    """Whether obstore is in this process. Its threads do not survive a fork, and cannot be started again."""
-    return "obstore._obstore" in sys.modules
 
 
 def _split(url: str) -> tuple[str, str]:
@@ -146,11 +138,7 @@ def store_for(location: str) -> tuple[ObjectStore, str]:
     url = as_url(location)
     root, key = _split(url)
     if _clients.forked:
-        raise ForkedError(
-            "this process was forked from one that had loaded obstore, whose threads do not survive a fork: "
-            "start it with 'spawn' or 'forkserver', as in DataLoader(..., multiprocessing_context='spawn')",
-            path=display(url),
-        )
+        raise forked_error("loaded obstore", display(url))
     client = _clients.get(root, url.options)
     with client.lock, translated_errors(url):
         if client.store is None or client.is_stale:

@@ -8,17 +8,20 @@ Like a compressed file, a shard is read forward from its start.
 from __future__ import annotations
 
 import contextlib
+import importlib.util
+import os
 import tempfile
 import threading
 from dataclasses import dataclass
 from typing import IO, Any
 
 from streamrec import _kernel
-from streamrec._errors import CorruptError
+from streamrec._errors import CorruptError, forked_error
 from streamrec._extras import needs_extra
 from streamrec._threads import io_pool
 from streamrec.decode._bytes import Bytes
 from streamrec.records._header import FRAME_OVERHEAD
+from streamrec.storage._apart import unforkable_libraries
 from streamrec.storage._backend import Backend, Buffering
 from streamrec.storage._buffered import Buffer, ForwardReader, Input
 from streamrec.storage._entry import Entry
@@ -26,14 +29,22 @@ from streamrec.storage._input import open_input
 from streamrec.storage._retry import Calls, Policy
 from streamrec.storage._urls import is_url
 
+_MODULE = "array_record.python.array_record_module"
+_EXTRA = "array-record", "a data set in ArrayRecord format"
 # The engine reads ahead by itself. The package's own threads would also be missing after a fork.
 _READER_OPTIONS = "readahead_buffer_size:0,max_parallelism:0"
 _LARGEST_STEP = 4 << 20
 
+# A read starts a thread of the package's that frees its decompressors. A forked child inherits a lock that
+# points into that thread's stack, and crashes once the stack has been given to another thread.
+_reading_process: int | None = None
+
 
 def framed(stored: Entry) -> Entry:
     """The entry by which the engine reads an ArrayRecord file."""
-    _reader_class()
+    with needs_extra(*_EXTRA):
+        if importlib.util.find_spec(_MODULE) is None:  # Only a process that reads may load it.
+            raise ModuleNotFoundError(name=_MODULE)
     return stored._replace(location=None, device=None, handle=_ArrayRecordFile(stored))
 
 
@@ -48,9 +59,8 @@ def with_stored_file(entry: Entry, stored: Entry) -> Entry:
 
 
 def _reader_class() -> Any:
-    with needs_extra("array-record", "a data set in ArrayRecord format"):
-        from array_record.python.array_record_module import ArrayRecordReader
-    return ArrayRecordReader
+    with needs_extra(*_EXTRA):
+        return importlib.import_module(_MODULE).ArrayRecordReader
 
 
 def _nameless_file() -> IO[bytes]:
@@ -60,6 +70,9 @@ def _nameless_file() -> IO[bytes]:
 @dataclass(frozen=True)
 class _ArrayRecordFile(Backend):
     stored: Entry
+
+    def unforkable(self) -> set[str]:
+        return {_MODULE, *unforkable_libraries(self.stored)}
 
     async def open_input(self, entry: Entry, policy: Policy, buffering: Buffering, *, fresh: range) -> Input:
         return _FramedInput(self.stored, policy, buffering)
@@ -134,6 +147,10 @@ class _Records:
             return self._frames[start : start + size]
 
     def _open(self) -> None:
+        global _reading_process
+        if _reading_process not in (None, os.getpid()):
+            raise forked_error("used array-record", self._stored.path)
+        _reading_process = os.getpid()
         self._close_reader()
         self._number, self._frames, self._stop, self._failure = 0, b"", 0, None
         if self._copy is None:

@@ -1,4 +1,5 @@
 import pickle
+import subprocess
 import sys
 
 import pytest
@@ -40,15 +41,37 @@ def test_shards_and_cursors_give_each_record_once(folder, options):
     assert sorted(seen) == list(range(3, 37))
 
 
-def test_pytorch_streams_the_shards_and_refuses_random_access(folder):
-    torch = pytest.importorskip("torch", reason="needs the torch extra")
-    from streamrec.torch import Dataset, IndexedDataset
+FORKING = """
+import sys
+import streamrec as sr
+from streamrec.torch import Dataset
+from torch.utils.data import DataLoader
 
-    data = sr.tfds.load(folder, "train[3:]")
-    loader = torch.utils.data.DataLoader(Dataset(data, shuffle=True), batch_size=None, num_workers=1)
-    assert sorted(number for batch in loader for number in batch["id"].tolist()) == list(range(3, 37))
+def through_a_worker():
+    loader = DataLoader(Dataset(data, shuffle=True), None, num_workers=1, multiprocessing_context="fork")
+    return sorted(number for batch in loader for number in batch["id"].tolist())
+
+data = sr.tfds.load(sys.argv[1], "train[3:]")
+print(through_a_worker())
+print(sr.read_table(data).num_rows)
+through_a_worker()
+"""
+
+
+def test_forked_workers_read_the_shards_unless_their_parent_has(folder):
+    pytest.importorskip("torch", reason="needs the torch extra")
+    # This process has written the shards, so its own forks could crash.
+    done = subprocess.run([sys.executable, "-c", FORKING, folder], capture_output=True, text=True)
+    assert done.stdout.splitlines() == [str(list(range(3, 37))), "34"], done.stderr
+    assert "had used array-record" in done.stderr and "'spawn'" in done.stderr
+
+
+def test_pytorch_refuses_random_access(folder):
+    pytest.importorskip("torch", reason="needs the torch extra")
+    from streamrec.torch import IndexedDataset
+
     with pytest.raises(TypeError, match="only read forward"):
-        IndexedDataset(data)
+        IndexedDataset(sr.tfds.load(folder, "train[3:]"))
 
 
 def test_rays_tasks_read_the_shards(folder):
