@@ -45,7 +45,8 @@ def check(data):
         try:
             values = reader.get_tensor(info.name)
         except (sr.Error, FileNotFoundError) as error:
-            assert problems[info.name] or info.type_name == "variant", error
+            has_no_array = info.type_name.startswith(("variant", "resource", "unknown("))
+            assert problems[info.name] or has_no_array, error
             if info.shape:
                 with contextlib.suppress(sr.Error, FileNotFoundError):
                     reader.get_rows(info.name, 1, 2)
