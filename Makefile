@@ -32,8 +32,9 @@ EVERYTHING := $(BENCHING) $(VENV)/.group-training $(VENV)/.group-lint $(VENV)/.g
 demo: $(VENV)/.package $(VENV)/.group-examples ## Write a few gzip shards, and stream them into safetensors
 	$(BIN)/python examples/demo.py
 
+# The tests start many interpreters, which would each compile the package if they could not keep bytecode.
 test: $(TESTING) ## Run the tests in parallel; those that need an optional part skip
-	$(BIN)/python -m pytest --numprocesses auto --dist loadgroup $(PYTEST_ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses auto --dist loadgroup $(PYTEST_ARGS)
 
 everything: $(EVERYTHING) ## Install the optional parts too: TensorFlow, PyTorch, JAX, Ray and the linters
 

@@ -15,6 +15,8 @@ settings.load_profile("seeded")
 # A shell's background job ignores SIGINT, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+# OpenBLAS's idle threads spin as numpy is imported, in each of the many interpreters that the tests start.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 # The tests that use one of these fixtures go to the same xdist worker, so that it is set up only once.
 COSTLY_FIXTURES = ("cluster", "s3", "azurite", "corpus_graphs", "tf", "ranks", "accelerated", "large")

@@ -238,7 +238,9 @@ async def test_ingest_and_following_wait_for_late_shards(tmp_path):
     async def sink(batch):
         pass
 
-    write_files(source := tmp_path / "in", shards(0, 3), RECORD)
+    # The shards differ, since a copy would be held back in case it is a move.
+    write_files(source := tmp_path / "in", shards(0), frames([b"first"]))
+    write_files(source, shards(3), frames([b"last"]))
     assert (await sr.ingest(source, sink, sr.Payloads(), state=tmp_path / "state")).records == 2
     async with asyncio.timeout(60), sr.read_records(source, follow=True, poll_interval=0.01) as records:
         await anext(records), await anext(records)
