@@ -59,7 +59,6 @@ class Model(nn.Module):
 
 def train(rank: int, ranks: int, workers: int, steps: int | None, folder: Path) -> None:
     """One rank of a job. It goes on from the checkpoint if there is one, and saves another after `steps`."""
-    dist.init_process_group("gloo", (folder / f"group-{ranks}").as_uri(), rank=rank, world_size=ranks)
     torch.set_num_threads(1)
     torch.manual_seed(0)
     model = nn.parallel.DistributedDataParallel(Model())
@@ -97,6 +96,12 @@ def train(rank: int, ranks: int, workers: int, steps: int | None, folder: Path) 
             f"{ranks} ranks: loss {losses[0]:.2f} at first, and {sum(losses[-5:]) / 5:.2f} at last",
             flush=True,
         )
+
+
+def run_rank(rank: int, ranks: int, workers: int, steps: int | None, folder: Path) -> None:
+    """The group outlives the model, since gloo can deadlock when freeing a model also frees its group."""
+    dist.init_process_group("gloo", (folder / f"group-{ranks}").as_uri(), rank=rank, world_size=ranks)
+    train(rank, ranks, workers, steps, folder)
     dist.destroy_process_group()
 
 
@@ -107,7 +112,7 @@ def main(folder: Path) -> None:
     multiprocessing.set_forkserver_preload(["streamrec.torch", "torch._dynamo"])  # Import them only once.
     for ranks, workers, steps in (2, 2, 25), (3, 1, None):
         arguments = ranks, workers, steps, folder
-        torch.multiprocessing.start_processes(train, arguments, ranks, start_method="forkserver")
+        torch.multiprocessing.start_processes(run_rank, arguments, ranks, start_method="forkserver")
 
     seen = torch.cat([torch.load(path) for path in folder.glob("serials-*.pt")])
     times = torch.bincount(seen, minlength=total)
