@@ -1,4 +1,5 @@
-import gc
+import importlib.util
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -24,13 +25,18 @@ def test_impossible_sizes(kernel):
 
 
 @pytest.fixture
-def compiled():
-    gc.collect()  # Else the garbage of earlier tests may reach the free list midway.
-    return require_compiled()
+def memory(tmp_path):
+    """A second copy of the extension, whose free list starts empty and is used by no other test or thread."""
+    original = require_compiled()._memory
+    spec = importlib.util.spec_from_file_location(original.__name__, shutil.copy(original.__file__, tmp_path))
+    copy = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(copy)
+    assert copy is not original and copy.bytes_kept() == 0
+    return copy
 
 
-def test_a_block_is_recycled_only_after_its_last_view_dies(compiled):
-    allocate = compiled.allocate
+def test_a_block_is_recycled_only_after_its_last_view_dies(memory):
+    allocate = memory.allocate
     view = allocate(3 << 20)[:10]
     address = view.ctypes.data
     view[:] = 1
@@ -40,29 +46,26 @@ def test_a_block_is_recycled_only_after_its_last_view_dies(compiled):
     assert again.ctypes.data == address and again[9] == 1
 
 
-def test_more_is_recycled_only_while_it_is_asked_for(compiled):
-    compiled.keep_more(20 << 20)
-    blocks = [compiled.allocate(1 << 20) for _ in range(100)]
+def test_more_is_recycled_only_while_it_is_asked_for(memory):
+    memory.keep_more(20 << 20)
+    blocks = [memory.allocate(1 << 20) for _ in range(100)]
     del blocks
-    kept = compiled.bytes_kept()
-    compiled.keep_more(-20 << 20)
-    # Slightly larger blocks that other tests have left may stand in, so the totals are not exact.
-    assert 82 << 20 < kept <= 84 << 20 and 62 << 20 < compiled.bytes_kept() <= 64 << 20
+    kept = memory.bytes_kept()
+    memory.keep_more(-20 << 20)
+    assert (kept, memory.bytes_kept()) == (84 << 20, 64 << 20)
 
 
-def test_recycled_memory_is_bounded_and_follows_the_sizes_in_use(compiled):
-    blocks = [compiled.allocate(1 << 20) for _ in range(100)]
+def test_recycled_memory_is_bounded_and_follows_the_sizes_in_use(memory):
+    blocks = [memory.allocate(1 << 20) for _ in range(100)]
     del blocks
-    assert 62 << 20 < compiled.bytes_kept() <= 64 << 20
-    compiled.allocate(7 << 20)[100] = 42
-    assert compiled.bytes_kept() <= 64 << 20 and compiled.allocate(7 << 20)[100] == 42
+    assert memory.bytes_kept() == 64 << 20
+    memory.allocate(7 << 20)[100] = 42
+    assert memory.bytes_kept() <= 64 << 20 and memory.allocate(7 << 20)[100] == 42
 
 
-def test_a_slightly_larger_recycled_block_stands_in(compiled):
-    held = [compiled.allocate(size << 18) for size in (10, 12) for _ in range(30)]  # It empties both shelves.
-    address = compiled.allocate(12 << 18).ctypes.data
-    assert compiled.allocate(10 << 18).ctypes.data == address
-    del held
+def test_a_slightly_larger_recycled_block_stands_in(memory):
+    address = memory.allocate(12 << 18).ctypes.data
+    assert memory.allocate(10 << 18).ctypes.data == address
 
 
 def test_threads_never_share_a_block(kernel):
