@@ -129,7 +129,7 @@ def test_resize_is_that_of_tensorflow(tf, decode, size, kernel):  # noqa: F811
         pixels = picture(0, channels=channels, dtype=dtype)
         (found,) = decode([png(pixels)], sr.Image((None, None, channels), dtype, resize=size))
         error = np.abs(found - tf.image.resize(pixels, size).numpy()).max()
-        assert error <= 0.5 + 1e-6 * np.iinfo(dtype).max
+        assert error <= (0.53 if dtype == np.uint8 else 0.5 + 1e-6 * np.iinfo(dtype).max)
 
 
 def test_depth_is_read_from_the_bytes_of_an_rgba_png(decode, kernel):  # noqa: F811

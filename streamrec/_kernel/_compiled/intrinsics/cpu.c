@@ -1,6 +1,8 @@
 /* Find out at run time which paths this CPU has. */
 #include "cpu.h"
 
+#define WITH_CRC(name, crc32c) (CpuPath){name, crc32c, varints_portable, blend_rows_portable, blend_pixels_portable}
+
 #if defined(__x86_64__)
 #include <cpuid.h>
 
@@ -12,9 +14,10 @@ static int list_accelerated(CpuPath *paths) {
         unsigned a, b, c, d;
         __cpuid_count(7, 0, a, b, c, d);
         prepare_varints_avx2();
-        paths[count++] = (CpuPath){"avx2", c & bit_VPCLMULQDQ ? crc32c_vpclmul : crc32c_sse42, varints_avx2};
+        CrcLoop *crc32c = c & bit_VPCLMULQDQ ? crc32c_vpclmul : crc32c_sse42;
+        paths[count++] = (CpuPath){"avx2", crc32c, varints_avx2, blend_rows_avx2, blend_pixels_avx2};
     }
-    paths[count++] = (CpuPath){"sse4.2", crc32c_sse42, varints_portable};
+    paths[count++] = WITH_CRC("sse4.2", crc32c_sse42);
     return count;
 }
 
@@ -28,7 +31,7 @@ static int list_accelerated(CpuPath *paths) {
     if (!(getauxval(AT_HWCAP) & HWCAP_CRC32)) return 0;
 #endif
     prepare_crc32c_armv8();
-    paths[0] = (CpuPath){"armv8", crc32c_armv8, varints_portable};
+    paths[0] = WITH_CRC("armv8", crc32c_armv8);
     return 1;
 }
 
@@ -39,6 +42,6 @@ static int list_accelerated(CpuPath *paths) { return 0; }
 int list_cpu_paths(CpuPath *paths) {
     int count = list_accelerated(paths);
     prepare_crc32c_portable();
-    paths[count] = (CpuPath){"portable", crc32c_portable, varints_portable};
+    paths[count] = WITH_CRC("portable", crc32c_portable);
     return count + 1;
 }

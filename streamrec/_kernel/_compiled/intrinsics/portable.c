@@ -46,3 +46,32 @@ uint64_t *varints_portable(const uint8_t *p, const uint8_t *end, const uint8_t *
     }
     return out;
 }
+
+void blend_rows_portable(const uint8_t *low, const uint8_t *high, int weight, int16_t *out, size_t count) {
+    int16_t narrow = weight; /* In 16 bits, compilers make vector operations of the loop. */
+    for (size_t i = 0; i < count; i++) {
+        int16_t rise = (high[i] - low[i]) * (1 << BLEND_BITS);
+        out[i] = (low[i] << BLEND_BITS) + (((rise * narrow >> (ROW_WEIGHT_BITS - 1)) + 1) >> 1);
+    }
+}
+
+void blend_pixels_portable(
+    const int16_t *row, const int32_t *starts, const int16_t *weights, size_t count, size_t channels, uint8_t *out
+) {
+    enum { STEP = 64, LANES = 4 }; /* Neighbours are gathered first, so that the sums are one flat loop. */
+    int16_t left[STEP * LANES], right[STEP * LANES], of_right[STEP * LANES];
+    for (size_t first = 0; first < count; first += STEP) {
+        size_t pixels = count - first < STEP ? count - first : STEP;
+        for (size_t x = 0; x < pixels; x++) {
+            const int16_t *stored = row + starts[first + x];
+            uint64_t repeated = weights[2 * (first + x) + 1] * 0x0001000100010001ull;
+            memcpy(left + x * channels, stored, sizeof repeated);
+            memcpy(right + x * channels, stored + channels, sizeof repeated);
+            memcpy(of_right + x * channels, &repeated, sizeof repeated);
+        }
+        for (size_t i = 0; i < pixels * channels; i++) {
+            int16_t of_left = (1 << PIXEL_WEIGHT_BITS) - of_right[i];
+            *out++ = (left[i] * of_left + right[i] * of_right[i] + (1 << (SUM_BITS - 1))) >> SUM_BITS;
+        }
+    }
+}
