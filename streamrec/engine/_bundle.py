@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, Self
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple, Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from streamrec import _kernel
 from streamrec._kernel import Footers, Spans
 from streamrec.decode._bytes import Bytes
 from streamrec.plan._blocks import Blocks
@@ -21,6 +23,11 @@ _NO_ROWS = np.empty(0, np.int64)
 _NO_SPANS = np.empty((0, 3), np.int64)
 _ROW_BYTES = 40  # A record's span and footer.
 _STEP_BYTES = 1024  # Roughly what the objects of a step take, so that bundles without records count too.
+
+
+def recycled(*shape: int) -> NDArray[np.int64]:
+    """An array to fill, from the kernel's free list. Fresh pages would cost more than filling them."""
+    return np.ndarray(shape, np.int64, _kernel.allocate(8 * math.prod(shape)))
 
 
 class Step(Protocol):
@@ -72,7 +79,7 @@ class Bundle:
         buffers = latest = filled[0].buffers
         if len(filled) == 1:
             return cls(buffers, filled[0].spans, progress)
-        spans = np.concatenate([bundle.spans for bundle in filled])
+        spans = np.concatenate([bundle.spans for bundle in filled], out=recycled(sum(map(len, filled)), 3))
         row = shift = 0
         for bundle in filled:
             if bundle.buffers is not latest:  # Splits that were loaded together share their buffers.

@@ -65,7 +65,9 @@ class Pace:
             nbytes * self._seconds_a_byte / (2 * TASK_SECONDS),
             batches / _MOST_BATCHES_A_TASK,
         )
-        return batches if tasks <= 1 else max(1, int(batches / tasks))
+        if tasks <= 1:
+            return batches
+        return 1 << max(0, int(batches / tasks).bit_length() - 1)  # Columns of few sizes can be used again.
 
     def learn(self, rows: int, nbytes: int, decoded: int, seconds: float) -> None:
         if not rows:

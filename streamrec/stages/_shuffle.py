@@ -9,8 +9,11 @@ from __future__ import annotations
 
 import itertools
 import sys
+import threading
+import time
 from collections.abc import AsyncIterator, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,8 +21,9 @@ from numpy.typing import NDArray
 from streamrec import _kernel
 from streamrec._errors import CursorError, Error
 from streamrec._kernel import Footers
+from streamrec._threads import waiting_pool
 from streamrec.decode._decoder import Decoder
-from streamrec.engine._bundle import BlockFrames, Bundle, LoadedBlocks
+from streamrec.engine._bundle import BlockFrames, Bundle, LoadedBlocks, recycled
 from streamrec.engine._decode import without_misfits
 from streamrec.engine._reader import Reader
 from streamrec.engine._scheduler import DECODING, Scheduler
@@ -34,6 +38,8 @@ from streamrec.storage._entry import Entry
 
 _LEAST_ROW_BYTES = 64  # Tiny records count as this much, which bounds a window's tables.
 _NO_ROWS = range(0)
+_LINGER_SECONDS = 1.0
+_lingering = threading.Lock()  # Held while the buffers of a shuffle that has ended are kept.
 
 # Consecutive records, or a whole block. Cursors keep these alive, so they must not refer to the payloads.
 _Run = Progress | tuple[BlockFrames, int]
@@ -210,7 +216,16 @@ async def shuffle(scheduler: Scheduler, plan: ShuffledPlan, decoder: Decoder | N
             yield bundle
             del bundle
     finally:
-        _kernel.keep_more(-two_windows)
+        if _lingering.acquire(blocking=False):
+            waiting_pool.start(partial(_keep_for_next_epoch, two_windows))
+        else:
+            _kernel.keep_more(-two_windows)
+
+
+def _keep_for_next_epoch(nbytes: int) -> None:
+    time.sleep(_LINGER_SECONDS)
+    _kernel.keep_more(-nbytes)
+    _lingering.release()
 
 
 async def _windows(
@@ -272,11 +287,11 @@ def _permute(
     gathered.clear()
     rows = len(joined)
     order = permutation(rows, seed)
-    spans = _kernel.allocate(joined.spans.nbytes).view(np.int64).reshape(rows, 3)
+    spans, sizes = recycled(rows, 3), recycled(rows + 1)
     joined.spans.take(order, axis=0, out=spans, mode="clip")
-    sizes = np.zeros(rows + 1, np.int64)
-    np.cumsum(spans[:, 2] + FRAME_OVERHEAD, out=sizes[1:])
-    checksum = int(np.concatenate(footers)[:, 1].sum()) % (1 << 32) if runs else 0
+    sizes[0] = 0
+    np.add(spans[:, 2], FRAME_OVERHEAD, out=sizes[1:]).cumsum(out=sizes[1:])
+    checksum = sum([int(each[:, 1].sum()) for each in footers]) % (1 << 32)
     start = replace(state, rows=rows, skips=skips, checksum=checksum, ends=tuple(end.tracks))
     window = _Window(runs, np.cumsum(counts) - counts, order, sizes, start, end)
     return Bundle(joined.buffers, spans, [Draw.of(window, range(rows))] if rows else []), window
