@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+import bisect
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,6 +17,7 @@ from streamrec.decode._bytes import Bytes
 from streamrec.plan._blocks import Blocks
 from streamrec.plan._split import Ending, Progress
 from streamrec.records._frames import Skip
+from streamrec.records._header import FRAME_OVERHEAD
 from streamrec.storage._entry import Entry
 
 _NO_ROWS = np.empty(0, np.int64)
@@ -178,11 +179,28 @@ class LoadedBlocks(Bundle):
     def nbytes(self) -> int:
         return self.size
 
-    def each_block(self) -> list[Bundle]:
-        return [
-            Bundle(self.buffers, self.spans[start:stop], [self.frames.step(number)])
-            for number, (start, stop) in enumerate(itertools.pairwise(self.frames.bounds))
-        ]
+    def around(self, row: int) -> list[Bundle]:
+        """The block that has a row as an ordinary bundle, between the blocks before it and those after it."""
+        bounds = self.frames.bounds
+        number = bisect.bisect_right(bounds, row) - 1
+        block = Bundle(
+            self.buffers, self.spans[bounds[number] : bounds[number + 1]], [self.frames.step(number)]
+        )
+        return [*self._part(0, number), block, *self._part(number + 1, len(bounds) - 1)]
+
+    def _part(self, start: int, stop: int) -> list[Bundle]:
+        if start == stop:
+            return []
+        blocks, footers, bounds = self.frames
+        rows = slice(bounds[start], bounds[stop])
+        frames = BlockFrames(
+            blocks.part(start, stop),
+            footers[rows],
+            [bound - rows.start for bound in bounds[start : stop + 1]],
+        )
+        spans = self.spans[rows]
+        size = int(spans[:, 2].sum()) + FRAME_OVERHEAD * len(spans)
+        return [LoadedBlocks(self.buffers, spans, [], frames, size)]
 
 
 # A marker between bundles: no more records are in sight, so whatever is being collected should go on.

@@ -40,6 +40,7 @@ _T = TypeVar("_T")
 _Read = Callable[["Queue"], Awaitable[None]]
 
 _MOST_GROUPED = 256
+_LOADS_A_WORKER = 4  # In a shuffle's window.
 _MOST_PARKED = 32
 _LEAST_PARKED = 1 << 20
 
@@ -264,8 +265,11 @@ class Reader:
             yield group[0].entry.path, partial(self._read_small, group)
 
     def _groups_of_blocks(self, blocks: Blocks) -> Iterator[tuple[str, _Read]]:
-        """Each fills one buffer. Buffers of one size can be used again for the next window."""
-        for part in blocks.parts(min(self.options.buffer_size, self.depth // 2), _MOST_GROUPED):
+        """Each fills a buffer, or two where that leaves enough loads. The next window reuses the buffers."""
+        size = min(self.options.buffer_size, self.depth // 2)
+        if 2 * size * _LOADS_A_WORKER * self.options.workers <= self.depth:
+            size += size * 31 // 32  # The frame that does not fit into the first buffer goes into the second.
+        for part in blocks.parts(size, _MOST_GROUPED):
             ranges = part.plain_ranges() if self.options.compression in ("auto", PLAIN) else None
             if ranges and all(self.file_systems.is_local(entry) for entry, _, _ in ranges):
                 yield ranges[0][0].path, partial(self._read_blocks, part, ranges)

@@ -8,6 +8,7 @@ spans are permuted: the records stay where they were loaded until they are decod
 from __future__ import annotations
 
 import itertools
+import operator
 import sys
 import threading
 import time
@@ -41,7 +42,8 @@ _NO_ROWS = range(0)
 _LINGER_SECONDS = 1.0
 _lingering = threading.Lock()  # Held while the buffers of a shuffle that has ended are kept.
 
-# Consecutive records, or a whole block. Cursors keep these alive, so they must not refer to the payloads.
+# Consecutive records, or a whole block: its load, with the number of that load's first run. Cursors keep
+# these alive, so they must not refer to the payloads.
 _Run = Progress | tuple[BlockFrames, int]
 
 
@@ -59,7 +61,7 @@ class _Window:
     def run(self, number: int) -> Progress:
         run = self.runs[number]
         if not isinstance(run, Progress):
-            run = self.runs[number] = run[0].step(run[1])
+            run = self.runs[number] = run[0].step(number - run[1])
         return run
 
     def origins(self, rows: range) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
@@ -145,7 +147,8 @@ class _Track:
                 count, has_tiny = len(bundle), bundle.spans[:, 2].min() + FRAME_OVERHEAD < _LEAST_ROW_BYTES
                 filled = int(_row_bytes(bundle).sum()) if has_tiny else bundle.nbytes
                 if screen is not None or filled >= quota or count >= room:
-                    self._rest += reversed(bundle.each_block())
+                    last = min(int(_row_bytes(bundle).cumsum().searchsorted(quota)), min(count, room) - 1)
+                    self._rest += reversed(bundle.around(max(last, 0) if screen is None else 0))
                     continue
                 into.append(bundle)
                 quota, room = quota - filled, room - count
@@ -305,8 +308,8 @@ def _runs_of(gathered: list[Bundle]) -> tuple[list[_Run], NDArray[np.int64], lis
     for bundle in gathered:
         if isinstance(bundle, LoadedBlocks):
             frames = bundle.frames
-            runs += [(frames, number) for number in range(len(frames.blocks))]
-            counts += [stop - start for start, stop in itertools.pairwise(frames.bounds)]
+            runs += [(frames, len(runs))] * len(frames.blocks)
+            counts += map(operator.sub, frames.bounds[1:], frames.bounds)
             footers.append(frames.footers)
         for step in bundle.progress:
             if isinstance(step, Progress) and (rows := step.rows):
