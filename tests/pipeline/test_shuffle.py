@@ -1,5 +1,7 @@
 import gc
+import threading
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from streamrec import _kernel
 from streamrec.engine import _reader
 from streamrec.plan._listing import ListingState
 from streamrec.plan._seeds import batch_seed, permutation
+from streamrec.stages import _shuffle
 from tests.support.frames import flip, frames
 from tests.support.shards import ID, TIGHT, ids_of, numbered, read_all, read_ids, stored, write_shards
 
@@ -150,3 +153,16 @@ def test_batches_that_are_kept_do_not_keep_the_buffers_of_their_window(tmp_path,
     gc.collect()
     assert buffers and not any(buffer() is not None for buffer in buffers)
     assert sorted(np.concatenate([batch["id"] for batch in batches])) == ids
+
+
+def test_shuffles_give_back_the_memory_that_they_kept_for_another_epoch(tmp_path, monkeypatch):
+    ids, changes, may_end, sleeps = write_shards(tmp_path, [50, 50]), [], threading.Event(), []
+    monkeypatch.setattr(_kernel, "keep_more", changes.append)
+    monkeypatch.setattr(_shuffle, "_lingering", lock := threading.Lock())
+    monkeypatch.setattr(_shuffle, "time", SimpleNamespace(sleep=lambda _: sleeps.append(may_end.wait(60))))
+    for _ in range(5):
+        assert sorted(read_ids(tmp_path, **SHUFFLE)) == ids
+    assert sum(change for change in changes if abs(change) == 8000) == 8000
+    may_end.set()
+    with lock:
+        assert sum(change for change in changes if abs(change) == 8000) == 0 and sleeps == [True]
