@@ -31,7 +31,7 @@ def _library(name: str) -> Any:
 
 def decode_file(file: memoryview, header: Header, out: NDArray[Any]) -> None:
     """Fill `out`, which has the image's height and width, and the wanted channels and dtype."""
-    if out.dtype == np.float32:
+    if out.itemsize == 4:  # float32
         if (header.format, header.channels, header.bits, header.has_palette) != ("png", 4, 8, False):
             raise BrokenImage("expected the bytes of float32 values in an RGBA PNG; for others use uint8")
         out = out.view(np.uint8)
@@ -41,29 +41,26 @@ def decode_file(file: memoryview, header: Header, out: NDArray[Any]) -> None:
 
 
 def _jpeg(file: memoryview, header: Header, out: NDArray[Any]) -> NDArray[Any]:
-    simplejpeg = _library("simplejpeg")
-    colours = "CMYK" if header.inks else "GRAY" if out.shape[2] < 3 else "RGB"
-    shape = (header.height, header.width, {"GRAY": 1, "RGB": 3, "CMYK": 4}[colours])
-    fits = out.shape == shape and out.dtype == np.uint8 and not header.inks
+    decode = _library("simplejpeg").decode_jpeg
+    colours, channels = ("CMYK", 4) if header.inks else ("GRAY", 1) if out.shape[2] < 3 else ("RGB", 3)
+    shape = header.height, header.width, channels
+    fits = out.shape == shape and out.itemsize == 1 and not header.inks
     pixels = out if fits else np.empty(shape, np.uint8)
-
-    def decode(data: Any, strict: bool) -> None:
-        # TensorFlow uses the fast transform by default, and the accurate one differs from it by many levels.
-        found = simplejpeg.decode_jpeg(data, colours, fastdct=True, buffer=pixels, strict=strict)
-        if found.shape != shape:
-            raise BrokenImage("the JPEG states two different sizes")
-
+    # Some writers leave the end marker out. If pixels are missing too, the decoder still says so.
+    ended = file if file[-2:] == _END_OF_JPEG else b"".join([file, _END_OF_JPEG])
     try:
         try:
-            # Some writers leave the end marker out. If pixels are missing too, the decoder still says so.
-            decode(file if file[-2:] == _END_OF_JPEG else b"".join([file, _END_OF_JPEG]), strict=True)
+            # TensorFlow uses the fast transform by default. The accurate one differs from it by many levels.
+            found = decode(ended, colours, fastdct=True, buffer=pixels, strict=True)
         except ValueError as warning:
             # Only the first warning is told, so a file that is also cut short has to be found by its end.
             if not _HARMLESS.search(str(warning)) or not _has_end(bytes(file)):
                 raise
-            decode(tidied_jpeg(file), strict=False)
+            found = decode(tidied_jpeg(file), colours, fastdct=True, buffer=pixels, strict=False)
     except ValueError as error:
         raise BrokenImage(f"the JPEG cannot be decoded: {error}") from None
+    if found.shape != shape:
+        raise BrokenImage("the JPEG states two different sizes")
     if not header.inks:
         return pixels
     light = (pixels if header.inks == "inverted" else ~pixels).astype(np.uint16)

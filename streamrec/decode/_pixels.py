@@ -17,7 +17,7 @@ from streamrec.decode._cells import cell_of
 from streamrec.decode._columns import Arrays, Bytes, Column, Masked, Ragged, leaf_of
 from streamrec.decode._decoder import Misfit
 from streamrec.decode._encoded_images import EncodedImages
-from streamrec.decode._image import MAX_PIXELS, Image
+from streamrec.decode._image import MAX_PIXELS, Image, Window
 from streamrec.decode._image_codecs import decode_file
 from streamrec.decode._image_headers import BrokenImage, Header, read_header
 
@@ -123,21 +123,26 @@ class _Work:
         self.name = name
         self.bounds = bounds
         self.headers: dict[int, Header] = {}  # Of the images that are worth decoding.
+        self._windows: dict[int, Window] = {}  # Of those that are resized.
         self.failures: dict[int, BrokenImage] = {}
         self._arrangement = images.shape
         self._images = images = images.reshape((-1,))
         self._files = list(images.files._memoryviews())
-        self._specs = [images._specs[number] for number in images._notes["spec"].tolist()]
+        specs = [images._specs[number] for number in images._notes["spec"].tolist()]
         self._dtype = images._specs[0]._numpy_dtype
         self._shape: Any = images._specs[0]._output_shape
         # The images of a row share their crop, so that the frames of a clip stay aligned.
         totals = np.concatenate([np.zeros(1, np.uint64), np.cumsum(images._notes["seed"])])
-        self._seeds = np.repeat(np.diff(totals[bounds]) + np.uint64(seed), np.diff(bounds)).tolist()
-        for number, (file, spec) in enumerate(zip(self._files, self._specs, strict=True)):
+        seeds = np.repeat(np.diff(totals[bounds]) + np.uint64(seed), np.diff(bounds)).tolist()
+        for number, (file, spec) in enumerate(zip(self._files, specs, strict=True)):
             try:
-                self.headers[number] = _checked_header(file, spec)
+                self.headers[number] = header = _checked_header(file, spec)
             except BrokenImage as failure:
                 self.failures[number] = failure.with_traceback(None)
+                continue
+            size = header.height, header.width
+            if spec.resize not in (None, size) or spec.crop == "random":
+                self._windows[number] = spec._window(*size, seeds[number])
 
     def _stored_shape(self, number: int) -> tuple[int, int, int]:
         if (header := self.headers.get(number)) is None:
@@ -163,20 +168,17 @@ class _Work:
 
     def scratch(self, number: int) -> int:
         """The bytes of an image before it is resized."""
-        is_resized = self._specs[number].resize is not None
-        return math.prod(self._stored_shape(number)) * self._dtype.itemsize if is_resized else 0
+        return math.prod(self._stored_shape(number)) * self._dtype.itemsize if number in self._windows else 0
 
     def decode(self, number: int) -> None:
-        file, header, spec = self._files[number], self.headers[number], self._specs[number]
-        out, size = self._out[number], (header.height, header.width)
+        file, header, out = self._files[number], self.headers[number], self._out[number]
         try:
-            if spec.resize is None or (spec.resize == size and spec.crop != "random"):
+            if (window := self._windows.get(number)) is None:
                 decode_file(file, header, out)
             else:
-                whole = np.empty(self._stored_shape(number), self._dtype)
+                whole = np.empty((header.height, header.width, self._shape[2]), self._dtype)
                 decode_file(file, header, whole)
-                top, left, height, width, flip = spec._window(*size, self._seeds[number])
-                _kernel.resize(whole, top, left, height, width, flip, out)
+                _kernel.resize(whole, *window, out)
         except BrokenImage as failure:
             self.failures[number] = BrokenImage(failure.reason, failure.limit)  # Without the frames it holds.
 

@@ -81,10 +81,13 @@ def share(
 
     def take_numbers() -> None:
         for number in numbers:
-            with scheduler.scratch(scratch[number]):
+            scheduler.take_scratch(scratch[number])
+            try:
                 if scheduler.is_stopped:
                     raise CancelledError
                 work[0](number)
+            finally:
+                scheduler.free_scratch(scratch[number])
 
     def join_in(helper: Future[None]) -> None:
         if helper.set_running_or_notify_cancel():

@@ -24,7 +24,7 @@ import heapq
 import itertools
 import threading
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator
 from time import perf_counter
 from typing import Any, Generic, TypeVar
 
@@ -119,7 +119,9 @@ class Scheduler:
         self._taken_at: float | None = None
         self._clock = perf_counter()  # Of the latest event that the stages' times account for.
         self._room = Condition(self)
-        self._scratch_limit, self._scratch = options.memory_limit // 2, 0
+        # A part of that memory is set aside for each worker, which takes so much without counting it.
+        self._small_scratch = options.memory_limit // 16 // options.workers
+        self._scratch_limit, self._scratch = options.memory_limit * 7 // 16, 0
         self._scratch_room = threading.Condition()
 
     # For the engine's coroutines.
@@ -212,16 +214,16 @@ class Scheduler:
                 self.run(stage, DECODING, function, *args)
                 self._add_worker()
 
-    @contextlib.contextmanager
-    def scratch(self, nbytes: int) -> Iterator[None]:
-        """Wait for room for memory that the block frees again. The block must not wait for other tasks."""
-        with self._scratch_room:
-            while nbytes and self._scratch and self._scratch + nbytes > self._scratch_limit:
-                self._scratch_room.wait()
-            self._scratch += nbytes
-        try:
-            yield
-        finally:
+    def take_scratch(self, nbytes: int) -> None:
+        """Wait for room for memory that the task frees again. Meanwhile it must not wait for other tasks."""
+        if nbytes > self._small_scratch:
+            with self._scratch_room:
+                while self._scratch and self._scratch + nbytes > self._scratch_limit:
+                    self._scratch_room.wait()
+                self._scratch += nbytes
+
+    def free_scratch(self, nbytes: int) -> None:
+        if nbytes > self._small_scratch:
             with self._scratch_room:
                 self._scratch -= nbytes
                 self._scratch_room.notify_all()
