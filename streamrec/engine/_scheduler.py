@@ -22,6 +22,7 @@ import asyncio
 import contextlib
 import heapq
 import itertools
+import sys
 import threading
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator
@@ -44,6 +45,8 @@ _Coroutine = Coroutine[Any, Any, Any]
 # CPU's cache. Loads have their split's number in the queue. Only one thread can inflate a file, so the next
 # step of the file that is waited for goes before everything.
 URGENT, TRANSFORMING, DECODING = -3, -2, -1
+# Workers that all help with one task would all be left waiting while the next is loaded and prepared.
+_OFFERED = sys.maxsize
 
 _GRACE_SECONDS = 0.5
 _FIRST_LOAD = 2 << 20
@@ -208,10 +211,10 @@ class Scheduler:
         return self._is_stopped
 
     def offer(self, stage: StageName, function: Callable[..., None], *args: object) -> None:
-        """Queue a call that nobody awaits, for a worker that has no more urgent task."""
+        """Queue a call that nobody awaits, for a worker that has nothing else to do."""
         with self._lock:
             if not self._is_stopped:
-                self.run(stage, DECODING, function, *args)
+                self.run(stage, _OFFERED, function, *args)
                 self._add_worker()
 
     def take_scratch(self, nbytes: int) -> None:
