@@ -57,6 +57,7 @@ MessageParser = _chosen.MessageParser
 survey = _chosen.survey
 encode_examples = _chosen.encode_examples
 resize = _chosen.resize
+Views = _chosen.Views
 
 
 class KernelInfo(NamedTuple):

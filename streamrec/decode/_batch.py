@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from streamrec import _kernel
 from streamrec.decode._bytes import row_numbers
 from streamrec.decode._columns import Column, Rows, describe_column, take_rows
 from streamrec.decode._convert import as_column, as_mapping
@@ -15,7 +16,7 @@ from streamrec.decode._convert import as_column, as_mapping
 _PLAIN_DTYPES = frozenset(map(np.dtype, "?bBhHiIlLqQefd"))  # These need no conversion.
 
 
-class Batch(Mapping[str, Any]):
+class Batch(_kernel.Views, Mapping[str, Any]):
     """A mapping of name to column. It stays valid after later batches are read.
 
     `num_rows` is the number of rows (`len()` counts columns). `cursor` resumes a read after this batch.
@@ -24,7 +25,7 @@ class Batch(Mapping[str, Any]):
     Without `num_rows`, `columns` may be anything that a transform may return, such as a data frame.
     """
 
-    __slots__ = ("_bookmark", "_columns", "_cursor", "_rows", "_views", "num_rows", "seed")
+    __slots__ = ("_bookmark", "_cursor", "num_rows", "seed")
 
     def __init__(
         self,
@@ -36,31 +37,19 @@ class Batch(Mapping[str, Any]):
     ) -> None:
         if num_rows is None:
             columns, num_rows = _checked(columns)
-        self._columns: Mapping[str, Any] = columns
+        self._columns, self._rows, self._views = columns, None, columns
         self.num_rows: int = num_rows
         self.seed = seed
         self._cursor = cursor
         self._bookmark: Any = None  # A function that makes the cursor, until someone asks for it.
-        self._rows: slice | int | None = None  # Its index into each of `_columns`.
-        self._views: Mapping[str, Any] | None = columns
 
     @staticmethod
     def _of_rows(columns: Mapping[str, Any], rows: slice | int | None, num_rows: int, seed: int) -> Batch:
         """A part of larger columns. Small batches are cheap, as their views are made on demand."""
-        batch = object.__new__(Batch)
+        batch = Batch.__new__(Batch)
         batch._columns, batch._rows, batch.num_rows, batch.seed = columns, rows, num_rows, seed
         batch._cursor = batch._bookmark = batch._views = None
         return batch
-
-    def _own_columns(self) -> Mapping[str, Any]:
-        if self._views is None:
-            rows = self._rows
-            self._views = (
-                self._columns
-                if rows is None
-                else {name: column[rows] for name, column in self._columns.items()}
-            )
-        return self._views
 
     @property
     def cursor(self) -> Any:
@@ -72,11 +61,6 @@ class Batch(Mapping[str, Any]):
     @cursor.setter
     def cursor(self, cursor: Any) -> None:
         self._cursor, self._bookmark = cursor, None
-
-    def __getitem__(self, name: str) -> Any:
-        if type(self._rows) is int:  # Making such a view again costs less than keeping them all.
-            return self._columns[name][self._rows]
-        return (self._views or self._own_columns())[name]
 
     def values(self) -> ValuesView[Any]:
         return self._own_columns().values()

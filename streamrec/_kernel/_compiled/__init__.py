@@ -10,10 +10,12 @@ from ._parser import Parser
 from ._resize import resize
 from ._spans import first_invalid_utf8, gather
 from ._survey import survey
+from ._views import Views
 
 __all__ = [
     "MessageParser",
     "Parser",
+    "Views",
     "allocate",
     "bytes_kept",
     "cpu_path",

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -106,3 +106,17 @@ def encode_examples(columns: Sequence[Written], rows: int) -> tuple[NDArray[np.u
 
     Raises OverflowError(row) for one that is too large for protobuf.
     """
+
+class Views:
+    """The base of a batch: it gives each of `_columns` at the index `_rows`, or whole if that is None.
+
+    Views by a slice are all made at the first lookup, and kept in `_views`. One by a number costs less to
+    make again than to keep.
+    """
+
+    _columns: Mapping[str, Any]
+    _rows: slice | int | None
+    _views: Mapping[str, Any] | None
+
+    def _own_columns(self) -> Mapping[str, Any]: ...
+    def __getitem__(self, name: str) -> Any: ...

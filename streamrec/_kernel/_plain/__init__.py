@@ -17,11 +17,13 @@ from streamrec._kernel._plain._messages import MessageParser
 from streamrec._kernel._plain._parser import Parser
 from streamrec._kernel._plain._resize import resize
 from streamrec._kernel._plain._survey import survey
+from streamrec._kernel._plain._views import Views
 from streamrec._kernel._plain._wire import stored_names
 
 __all__ = [
     "MessageParser",
     "Parser",
+    "Views",
     "allocate",
     "cpu_path",
     "crc32c",
