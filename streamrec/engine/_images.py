@@ -77,7 +77,6 @@ def share(
     The caller takes numbers too, and waits only for calls that have begun. So it never waits for a worker.
     """
     numbers = iter(range(len(scratch)))
-    work = [function]  # Emptied at the end, so that offers that are still queued keep no pixels alive.
 
     def take_numbers() -> None:
         for number in numbers:
@@ -85,7 +84,7 @@ def share(
             try:
                 if scheduler.is_stopped:
                     raise CancelledError
-                work[0](number)
+                function(number)
             finally:
                 scheduler.free_scratch(scratch[number])
 
@@ -107,4 +106,4 @@ def share(
             if not helper.cancel():
                 helper.result()
     finally:
-        work.clear()
+        scheduler.withdraw(join_in)

@@ -217,6 +217,11 @@ class Scheduler:
                 self.run(stage, _OFFERED, function, *args)
                 self._add_worker()
 
+    def withdraw(self, function: Callable[..., None]) -> None:
+        """Drop the offers of `function` that no worker has taken. Busy workers would never get to them."""
+        with self._lock:
+            self._queue = sorted(entry for entry in self._queue if entry[3] is not function)
+
     def take_scratch(self, nbytes: int) -> None:
         """Wait for room for memory that the task frees again. Meanwhile it must not wait for other tasks."""
         if nbytes > self._small_scratch:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import itertools
 import operator
+import os
 import sys
 import threading
 import time
@@ -229,6 +230,16 @@ def _keep_for_next_epoch(nbytes: int) -> None:
     time.sleep(_LINGER_SECONDS)
     _kernel.keep_more(-nbytes)
     _lingering.release()
+
+
+def _end_lingering_in_child() -> None:
+    """The thread that waits stays with the parent, and the child's kernel has its usual free list."""
+    if _lingering.locked():
+        _lingering.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_end_lingering_in_child)
 
 
 async def _windows(

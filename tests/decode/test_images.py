@@ -15,6 +15,7 @@ import streamrec as sr
 from streamrec.decode import _image_codecs, _pixels
 from streamrec.decode._choose import make_decoder
 from streamrec.decode._schema import schema_document
+from streamrec.engine import _scheduler
 from tests.support.images import chunk, jpeg, picture, png, write_images
 from tests.support.kernels import kernel  # noqa: F401
 
@@ -405,3 +406,16 @@ def test_it_survives_pickle_repr_and_the_schema_file(tmp_path):
     (tmp_path / "schema.json").write_text(json.dumps(schema_document(make_decoder(specs)._describe())))
     assert sr.load_schema(tmp_path / "schema.json") == specs == pickle.loads(pickle.dumps(specs))
     assert eval(repr(specs), {name: getattr(sr, name) for name in ("Image", "VarLen", "Nested")}) == specs
+
+
+def test_offers_of_help_do_not_pile_up_while_the_workers_are_busy(tmp_path, monkeypatch):
+    write_images(tmp_path / "a", [jpeg(picture(0, 16, 16))] * 600)
+    offer, waiting = _scheduler.Scheduler.offer, []
+
+    def counting(scheduler, *arguments):
+        offer(scheduler, *arguments)
+        waiting.append(sum(entry[0] == _scheduler._OFFERED for entry in list(scheduler._queue)))
+
+    monkeypatch.setattr(_scheduler.Scheduler, "offer", counting)
+    read(tmp_path / "a", sr.Image(), batch_size=2, workers=2)
+    assert len(waiting) == 300 and max(waiting) <= 2

@@ -1,4 +1,6 @@
 import gc
+import subprocess
+import sys
 import threading
 import weakref
 from types import SimpleNamespace
@@ -157,12 +159,28 @@ def test_batches_that_are_kept_do_not_keep_the_buffers_of_their_window(tmp_path,
 
 def test_shuffles_give_back_the_memory_that_they_kept_for_another_epoch(tmp_path, monkeypatch):
     ids, changes, may_end, sleeps = write_shards(tmp_path, [50, 50]), [], threading.Event(), []
-    monkeypatch.setattr(_kernel, "keep_more", changes.append)
-    monkeypatch.setattr(_shuffle, "_lingering", lock := threading.Lock())
-    monkeypatch.setattr(_shuffle, "time", SimpleNamespace(sleep=lambda _: sleeps.append(may_end.wait(60))))
+    with _shuffle._lingering:  # Once the shuffle of an earlier test has given its memory back.
+        monkeypatch.setattr(_kernel, "keep_more", changes.append)
+        monkeypatch.setattr(
+            _shuffle, "time", SimpleNamespace(sleep=lambda _: sleeps.append(may_end.wait(60)))
+        )
     for _ in range(5):
-        assert sorted(read_ids(tmp_path, **SHUFFLE)) == ids
-    assert sum(change for change in changes if abs(change) == 8000) == 8000
+        assert sorted(read_ids(tmp_path, **SHUFFLE | {"shuffle_bytes": 4001})) == ids
+    assert changes.count(8002) == 5 and changes.count(-8002) == 4
     may_end.set()
-    with lock:
-        assert sum(change for change in changes if abs(change) == 8000) == 0 and sleeps == [True]
+    with _shuffle._lingering:
+        assert changes.count(-8002) == 5 and sleeps == [True]
+
+
+def test_a_child_that_is_forked_just_after_a_shuffle_keeps_buffers_too(tmp_path):
+    write_shards(tmp_path, [50])
+    script = """
+import os, sys, streamrec as sr
+from streamrec.stages import _shuffle
+_shuffle._LINGER_SECONDS = 600
+list(sr.read_batches(sys.argv[1], shuffle=True))
+if not (child := os.fork()):
+    os._exit(_shuffle._lingering.locked())
+assert _shuffle._lingering.locked() and os.waitpid(child, 0)[1] == 0
+"""
+    subprocess.run([sys.executable, "-c", script, tmp_path], check=True, timeout=120)
