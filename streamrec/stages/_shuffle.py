@@ -215,12 +215,15 @@ async def shuffle(scheduler: Scheduler, plan: ShuffledPlan, decoder: Decoder | N
     # A window's buffers are freed all at once. Unless they are kept, the next window pays for fresh pages.
     two_windows = 2 * plan.options.shuffle_bytes  # One is delivered while the next is loaded.
     _kernel.keep_more(two_windows)
+    lingers = False
     try:
         async for bundle in _windows(scheduler, plan, decoder):
             yield bundle
             del bundle
+        # Only after a whole epoch. One that is dropped may end as Python exits, when no thread can start.
+        lingers = _lingering.acquire(blocking=False)
     finally:
-        if _lingering.acquire(blocking=False):
+        if lingers:
             waiting_pool.start(partial(_keep_for_next_epoch, two_windows))
         else:
             _kernel.keep_more(-two_windows)

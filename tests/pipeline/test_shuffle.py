@@ -172,6 +172,23 @@ def test_shuffles_give_back_the_memory_that_they_kept_for_another_epoch(tmp_path
         assert changes.count(-8002) == 5 and sleeps == [True]
 
 
+def test_a_shuffle_that_is_dropped_starts_no_thread_and_lets_python_exit(tmp_path):
+    write_shards(tmp_path, [5000])
+    script = """
+import gc, sys, streamrec as sr
+from streamrec.stages import _shuffle
+_shuffle._LINGER_SECONDS = 600
+options = {"shuffle": True, "shuffle_bytes": 1000, "batch_size": 1, "workers": 1}
+with sr.read_batches(sys.argv[1], **options) as batches:
+    next(batches)
+del batches
+gc.collect()
+assert not _shuffle._lingering.locked()
+next(still_open := iter(sr.read_batches(sys.argv[1], **options)))
+"""
+    subprocess.run([sys.executable, "-c", script, tmp_path], check=True, timeout=120)
+
+
 def test_a_child_that_is_forked_just_after_a_shuffle_keeps_buffers_too(tmp_path):
     write_shards(tmp_path, [50])
     script = """
