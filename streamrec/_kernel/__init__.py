@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import importlib
+import math
 import os
 import warnings
 from types import ModuleType
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
 
 from streamrec._kernel._types import Buffer, Footers, ScanStatus, Spans
 
@@ -58,6 +62,11 @@ survey = _chosen.survey
 encode_examples = _chosen.encode_examples
 resize = _chosen.resize
 Views = _chosen.Views
+
+
+def empty(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+    """`np.empty` on the free list's memory. Fresh pages would cost more than filling them."""
+    return np.ndarray(shape, dtype, allocate(math.prod(shape) * np.dtype(dtype).itemsize))
 
 
 class KernelInfo(NamedTuple):

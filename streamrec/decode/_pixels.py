@@ -161,10 +161,7 @@ class _Work:
         if None in self._shape:
             self._out = [np.empty(self._stored_shape(n), self._dtype) for n in range(len(self._files))]
         else:
-            shape = (len(self._files), *self._shape)
-            self._out = np.ndarray(
-                shape, self._dtype, _kernel.allocate(math.prod(shape) * self._dtype.itemsize)
-            )
+            self._out = _kernel.empty((len(self._files), *self._shape), self._dtype)
 
     def scratch(self, number: int) -> int:
         """The bytes of an image before it is resized."""
@@ -176,7 +173,7 @@ class _Work:
             if (window := self._windows.get(number)) is None:
                 decode_file(file, header, out)
             else:
-                whole = np.empty((header.height, header.width, self._shape[2]), self._dtype)
+                whole = np.empty(self._stored_shape(number), self._dtype)
                 decode_file(file, header, whole)
                 _kernel.resize(whole, *window, out)
         except BrokenImage as failure:

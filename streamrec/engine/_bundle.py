@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, Self
@@ -24,11 +23,6 @@ _NO_ROWS = np.empty(0, np.int64)
 _NO_SPANS = np.empty((0, 3), np.int64)
 _ROW_BYTES = 40  # A record's span and footer.
 _STEP_BYTES = 1024  # Roughly what the objects of a step take, so that bundles without records count too.
-
-
-def recycled(*shape: int) -> NDArray[np.int64]:
-    """An array to fill, from the kernel's free list. Fresh pages would cost more than filling them."""
-    return np.ndarray(shape, np.int64, _kernel.allocate(8 * math.prod(shape)))
 
 
 class Step(Protocol):
@@ -80,7 +74,8 @@ class Bundle:
         buffers = latest = filled[0].buffers
         if len(filled) == 1:
             return cls(buffers, filled[0].spans, progress)
-        spans = np.concatenate([bundle.spans for bundle in filled], out=recycled(sum(map(len, filled)), 3))
+        spans = _kernel.empty((sum(map(len, filled)), 3), np.int64)
+        np.concatenate([bundle.spans for bundle in filled], out=spans)
         row = shift = 0
         for bundle in filled:
             if bundle.buffers is not latest:  # Splits that were loaded together share their buffers.

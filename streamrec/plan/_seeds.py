@@ -59,7 +59,7 @@ def permutation(count: int, seed: int) -> NDArray[np.int64]:
     """
     positions = np.arange(count, dtype=np.uint64)
     # In place throughout: fresh memory for each step would cost more than the arithmetic.
-    keys, shifted = (_kernel.allocate(positions.nbytes).view(np.uint64) for _ in range(2))
+    keys, shifted = (_kernel.empty((count,), np.uint64) for _ in range(2))
     np.multiply(positions, np.uint64(_STEP), out=keys)
     keys += np.uint64((seed + _STEP) % 2**64)
     for shift, factor in (30, _FIRST_FACTOR), (27, _SECOND_FACTOR), (31, 1):

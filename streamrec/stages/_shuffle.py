@@ -25,7 +25,7 @@ from streamrec._errors import CursorError, Error
 from streamrec._kernel import Footers
 from streamrec._threads import waiting_pool
 from streamrec.decode._decoder import Decoder
-from streamrec.engine._bundle import BlockFrames, Bundle, LoadedBlocks, recycled
+from streamrec.engine._bundle import BlockFrames, Bundle, LoadedBlocks
 from streamrec.engine._decode import without_misfits
 from streamrec.engine._reader import Reader
 from streamrec.engine._scheduler import DECODING, Scheduler
@@ -304,7 +304,7 @@ def _permute(
     gathered.clear()
     rows = len(joined)
     order = permutation(rows, seed)
-    spans, sizes = recycled(rows, 3), recycled(rows + 1)
+    spans, sizes = _kernel.empty((rows, 3), np.int64), _kernel.empty((rows + 1,), np.int64)
     joined.spans.take(order, axis=0, out=spans, mode="clip")
     sizes[0] = 0
     np.add(spans[:, 2], FRAME_OVERHEAD, out=sizes[1:]).cumsum(out=sizes[1:])
