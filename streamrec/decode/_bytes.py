@@ -103,27 +103,9 @@ class Bytes(Sequence[Any]):
 
     @classmethod
     def _concat(cls, parts: Sequence[Bytes]) -> Self:
-        spans = np.concatenate([part._spans for part in parts])
-        buffers: list[Any] = []
-        start = 0
-        for part in parts:
-            spans[start : start + len(part._spans), 0] += len(buffers)
-            start += len(part._spans)
-            buffers += part._buffers
-        joined = cls._view(tuple(buffers), spans, (sum(map(len, parts)), *parts[0].shape[1:]))
-        return joined._without_unused_buffers()
-
-    def _without_unused_buffers(self) -> Self:
-        """Else a remainder that is joined to the next bundle, again and again, would pin them all."""
-        if len(self._buffers) < 2 or not len(self._spans):
-            return self
-        used = np.zeros(len(self._buffers), bool)
-        used[self._spans[:, 0]] = True
-        if used.all():
-            return self
-        spans = self._spans.copy()
-        spans[:, 0] = (np.cumsum(used) - 1)[spans[:, 0]]
-        return self._view(tuple(self._buffers[i] for i in np.flatnonzero(used)), spans, self.shape)
+        """It keeps only the buffers in use, or a remainder that is joined again and again would pin all."""
+        buffers, spans = _kernel.join_spans([(part._buffers, part._spans) for part in parts])
+        return cls._view(buffers, spans, (sum(map(len, parts)), *parts[0].shape[1:]))
 
     def _packed(self) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
         """The values back to back, and their offsets."""
@@ -152,7 +134,8 @@ class Bytes(Sequence[Any]):
         chosen = rows if isinstance(rows, slice) else row_numbers(rows, len(self))
         spans = self._spans.reshape(len(self), math.prod(self.shape[1:]), 3)[chosen]
         flat = np.ascontiguousarray(spans).reshape(-1, 3)
-        return self._view(self._buffers, flat, (len(spans), *self.shape[1:]))._without_unused_buffers()
+        taken = self._view(self._buffers, flat, (len(spans), *self.shape[1:]))
+        return taken if len(self._buffers) < 2 else self._concat([taken])
 
     def tolist(self) -> list[Any]:
         """The rows as Python objects."""

@@ -21,6 +21,7 @@ from streamrec.decode._decoder import Misfit
 from streamrec.decode._specs import Fixed, Nullable, Spec
 
 STORED_DTYPES = {Kind.BYTES: "bytes", Kind.FLOAT: "float32", Kind.INT64: "int64"}
+_NARROW_DTYPES = {"int8", "int16", "int32", "uint8", "uint16", "uint32"}
 
 
 def label(name: str, stepped: bool, step: int = -1) -> str:
@@ -39,6 +40,7 @@ class FeatureReader:
         self._dtype_name, self._dtype = stored.dtype, stored._numpy_dtype
         kind = Kind[stored._kind.upper()]
         self._checks_values = stored.dtype != STORED_DTYPES[kind]
+        self._is_narrow = stored.dtype in _NARROW_DTYPES
         self._late_default: NDArray[Any] | None = None
         shape = stored.shape if isinstance(stored, Fixed | Nullable) else None
         absence = Absence.EMPTY if shape is None else Absence.REFUSE
@@ -82,10 +84,10 @@ class FeatureReader:
             with np.errstate(over="ignore", invalid="ignore"):
                 cast = stored.astype(self._dtype)
             changed = out_of_range(stored, self._dtype)
+        elif self._is_narrow and (narrowed := _kernel.narrow(stored, self._dtype)) is not None:
+            return narrowed
         else:
             cast = stored.astype(self._dtype)
-            if _all_fit(stored, self._dtype):
-                return cast
             changed = stored < 0 if self._dtype_name == "uint64" else cast.astype(np.int64) != stored
         if changed.any():
             position = int(changed.argmax())
@@ -102,14 +104,6 @@ class FeatureReader:
                 position, splits, "expected UTF-8 text, found other bytes; use dtype 'bytes'"
             )
         return Strings._view(buffers, spans, shape)
-
-
-def _all_fit(integers: NDArray[np.int64], dtype: np.dtype[Any]) -> bool:
-    """Two passes that write nothing are far quicker than casting the values back."""
-    if dtype.kind not in "iu":
-        return False
-    limits = np.iinfo(dtype)
-    return limits.min <= int(integers.min(initial=0)) and int(integers.max(initial=0)) <= limits.max
 
 
 class ColumnReader:

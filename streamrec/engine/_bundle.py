@@ -70,21 +70,8 @@ class Bundle:
     @classmethod
     def join(cls, bundles: Sequence[Bundle]) -> Bundle:
         progress = [step for bundle in bundles for step in bundle.progress]
-        filled = [bundle for bundle in bundles if len(bundle.spans)] or bundles[:1]
-        buffers = latest = filled[0].buffers
-        if len(filled) == 1:
-            return cls(buffers, filled[0].spans, progress)
-        spans = _kernel.empty((sum(map(len, filled)), 3), np.int64)
-        np.concatenate([bundle.spans for bundle in filled], out=spans)
-        row = shift = 0
-        for bundle in filled:
-            if bundle.buffers is not latest:  # Splits that were loaded together share their buffers.
-                shift, latest = len(buffers), bundle.buffers
-                buffers += latest
-            if shift:
-                spans[row : row + len(bundle.spans), 0] += shift
-            row += len(bundle.spans)
-        return cls(buffers, spans, progress)
+        filled = [(bundle.buffers, bundle.spans) for bundle in bundles if len(bundle.spans)]
+        return cls(*(filled[0] if len(filled) == 1 else _kernel.join_spans(filled)), progress)
 
     def __len__(self) -> int:
         return len(self.spans)

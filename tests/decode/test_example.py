@@ -37,6 +37,16 @@ def tensor(array):
     return strings(sr.array_to_tensor(array).SerializeToString())
 
 
+def test_long_values_reach_a_large_column_whole_at_every_alignment():
+    random = np.random.default_rng(0)
+    rows = [random.random(size, np.float32) for size in random.integers(240, 1200, 600)]
+    listed = column(sr.VarLen("float32"), *(floats(*row.tolist()) for row in rows))
+    assert listed.values.nbytes > 1 << 20 and np.array_equal(listed.values, np.concatenate(rows))
+
+    packed = [random.bytes(1031) for _ in range(1100)]
+    assert column(sr.Raw("uint8", (1031,)), *map(strings, packed)).tobytes() == b"".join(packed)
+
+
 def test_absent_kindless_and_empty_are_kept_apart():
     assert column(sr.VarLen("int64"), ABSENT, None, ints(), ints(4)).tolist() == [[], [], [], [4]]
     assert column(sr.Nullable("int64"), ABSENT, None, ints(), ints(0)).tolist() == [None, None, None, 0]

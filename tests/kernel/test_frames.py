@@ -104,6 +104,47 @@ def test_gather_and_write_frames(kernel, values):
     assert kernel.write_frames(*spans_over(values)).tobytes() == frames(values)
 
 
+@pytest.mark.parametrize("rows", [0, 3, 40_000])
+def test_joined_spans_keep_their_values_and_only_the_buffers_in_use(kernel, rows):
+    random = np.random.default_rng(rows)
+    shared, other = (b"unused", b"abcdef", b"ghijkl"), (b"mnopqr", b"unused")
+
+    def part(buffers, numbers):
+        columns = random.choice(numbers, rows), random.integers(3, size=rows), random.integers(4, size=rows)
+        return buffers, np.stack(columns, axis=1)
+
+    def values(buffers, spans):
+        return [buffers[number][start : start + length] for number, start, length in spans.tolist()]
+
+    parts = [part(shared, [2]), part(shared, [1]), part(shared, [1, 2]), part(other, [0])]
+    buffers, spans = kernel.join_spans(parts)
+    assert values(buffers, spans) == [value for each in parts for value in values(*each)]
+    assert buffers == ((b"ghijkl", b"abcdef", b"mnopqr") if rows else ())
+    assert spans.dtype == np.int64 and spans.flags.c_contiguous
+
+
+@pytest.mark.parametrize("number", [-1, 1])
+def test_a_joined_span_cannot_reach_the_buffers_of_another_part(kernel, number):
+    good = (b"ab",), np.array([[0, 0, 1]])
+    with pytest.raises(ValueError, match="span 1 is outside"):
+        kernel.join_spans([good, ((b"cd",), np.array([[0, 0, 1], [number, 0, 1]])), good])
+
+
+@pytest.mark.parametrize("name", ["int8", "int16", "int32", "uint8", "uint16", "uint32"])
+@pytest.mark.parametrize("count", [2, 10_001])
+def test_narrowing_keeps_every_value_or_gives_nothing(kernel, name, count):
+    dtype = np.dtype(name)
+    least, most = np.iinfo(dtype).min, np.iinfo(dtype).max
+    values = np.linspace(least, most, 3 * count).astype(np.int64).reshape(count, 3)
+    narrowed = kernel.narrow(values, dtype)
+    assert narrowed.dtype == dtype and narrowed.tolist() == values.tolist()
+    assert kernel.narrow(values[:0], dtype).shape == (0, 3)
+    for place, misfit in itertools.product([0, -1], [least - 1, most + 1, 2**32, -(2**63), 2**63 - 1]):
+        spoilt = values.copy()
+        spoilt.flat[place] = misfit
+        assert kernel.narrow(spoilt, dtype) is None
+
+
 def test_utf8_check_agrees_with_python(kernel):
     edges = [0x00, 0x7F, 0x80, 0x8F, 0x90, 0x9F, 0xA0, 0xBF, 0xC1, 0xC2, 0xE0, 0xED, 0xEF, 0xF0, 0xF4, 0xF5]
     tails = [b"", b"\x80", b"\x80\xbf", b"\xbf\x7f", b"\xc0\x80", b"\x80\x80\x80"]

@@ -6,9 +6,9 @@ from ._files import read_cached, read_ranges
 from ._frames import crc32c, find_header, masked_crc32c, scan_frames, write_frames
 from ._memory import allocate, bytes_kept, keep_more
 from ._messages import MessageParser
-from ._parser import Parser
+from ._parser import Parser, narrow
 from ._resize import resize
-from ._spans import first_invalid_utf8, gather
+from ._spans import first_invalid_utf8, gather, join_spans
 from ._survey import survey
 from ._views import Views
 
@@ -25,8 +25,10 @@ __all__ = [
     "find_header",
     "first_invalid_utf8",
     "gather",
+    "join_spans",
     "keep_more",
     "masked_crc32c",
+    "narrow",
     "read_cached",
     "read_ranges",
     "resize",

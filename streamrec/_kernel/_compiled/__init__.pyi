@@ -67,11 +67,17 @@ def read_cached(fd: int, view: Buffer, offset: int) -> int:
 def gather(buffers: Sequence[Buffer], spans: Spans) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
     """The values back to back, and their n + 1 offsets."""
 
+def join_spans(parts: list[tuple[tuple[Any, ...], Spans]]) -> tuple[tuple[Any, ...], Spans]:
+    """The values of all the parts, with only the buffers that they use. Neighbours may share buffers."""
+
 def write_frames(buffers: Sequence[Buffer], spans: Spans) -> NDArray[np.uint8]:
     """Each value framed as a TFRecord."""
 
 def first_invalid_utf8(buffers: Sequence[Buffer], spans: Spans) -> int:
     """The first value that is not UTF-8, or -1."""
+
+def narrow(values: NDArray[np.int64], dtype: np.dtype[Any]) -> NDArray[Any] | None:
+    """Contiguous values as integers of up to 32 bits, or None if any does not fit."""
 
 def resize(
     image: NDArray[Any], top: int, left: int, height: int, width: int, flip: bool, out: NDArray[Any]

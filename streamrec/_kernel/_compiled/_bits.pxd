@@ -17,6 +17,11 @@ cdef extern from "intrinsics/bits.h" nogil:
     bint matches32(Cursor p, Cursor expected, Cursor mask)
 
 
+cdef extern from "intrinsics/copy.h" nogil:
+    void copy_to_column(uint8_t* out, Cursor p, size_t length, size_t column_size)
+    void finish_copies()
+
+
 cdef extern from * nogil:  # Cython defines these.
     bint likely(bint condition)
     bint unlikely(bint condition)

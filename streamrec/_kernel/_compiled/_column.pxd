@@ -3,7 +3,7 @@
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memcpy, memset
 
-from ._bits cimport Cursor, join_septets, likely, load32, load64
+from ._bits cimport Cursor, copy_to_column, join_septets, likely, load32, load64
 from ._cpu cimport VARINT_SLACK, cpu
 from ._memory cimport Vector, extend, push, reserve
 from ._spans cimport Span
@@ -167,7 +167,7 @@ cdef inline int append_list(Column* column, Cursor p, Cursor end, Cursor readabl
             if field.tag == FIRST or field.tag == 8 | FIXED32:
                 if length & 3:
                     return MALFORMED
-                memcpy(extend(values, length), field.data, length)
+                copy_to_column(extend(values, length), field.data, length, values.capacity)
                 column.items += length >> 2
         elif field.tag == FIRST:
             if 8 * length > column.room[0] and 8 * count_varints(field.data, field.end) > column.room[0]:

@@ -7,10 +7,10 @@ A record that does not fit is taken out of the columns again, and the next tile 
 """
 
 cimport cython
-from libc.stdint cimport int64_t, uint8_t
+from libc.stdint cimport int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memcpy, memset
 
-from ._bits cimport Cursor
+from ._bits cimport Cursor, copy_to_column, finish_copies
 from ._column cimport (
     ANY_COUNT, FINE, IN_LISTS, MALFORMED, MISSING, NULLED, REFUSE, WRONG_COUNT, WRONG_KIND, Column, take_cells,
     take_steps, truncate,
@@ -19,7 +19,7 @@ from ._cpu cimport VARINT_SLACK
 from ._locate cimport follow_layout, learn_layout, locate
 from ._memory cimport Vector, discard, extend, push, reallocate, reserve, to_array, trim
 from ._names cimport Names, add_name, discard_names, make_name, start_names
-from ._spans cimport Span, Values, buffer_end, prefetch_ahead, span_start
+from ._spans cimport WORTH_RELEASING, Buffers, Span, Values, buffer_end, prefetch_ahead, span_start
 from ._wire cimport BYTES, FIRST, FLOAT, INT64, SECOND, Cell, Field, read_field
 
 import math
@@ -132,15 +132,11 @@ cdef int settle_strings(Column* column, Values records, Vector* copies) except -
     out = extend(copies, total)
     total = 0
     for i in range(column.items):
-        copy_string(out + total, <Cursor>spans[i].start, spans[i].length)
+        if spans[i].length:  # A null has no address.
+            copy_to_column(out + total, <Cursor>spans[i].start, spans[i].length, copies.size)
         spans[i].start = total
         total += spans[i].length
     return 0
-
-
-cdef inline void copy_string(uint8_t* out, Cursor start, Py_ssize_t length) noexcept nogil:
-    if length:  # A null has no address.
-        memcpy(out, start, length)
 
 
 cdef struct Refusal:
@@ -232,6 +228,7 @@ cdef class Job:
             trim(&self.columns[i].values)
             if self.columns[i].kind == BYTES:
                 settle_strings(&self.columns[i], self.records, &self.copies[i])
+        finish_copies()
         return 0
 
     cdef int start_column(self, Column* column) except -1 nogil:
@@ -379,3 +376,47 @@ cdef class Job:
 
 cdef object splits_array(Vector* splits):
     return to_array(splits, splits.size // 8, INT64_TYPE) if splits.size else None
+
+
+ctypedef fused Narrow:
+    uint8_t
+    uint16_t
+    uint32_t
+
+
+cdef uint64_t copy_low_bytes(const uint64_t* values, Py_ssize_t count, uint64_t least, Narrow* out) noexcept nogil:
+    """Gives every bit that is set in any value's distance from `least`."""
+    cdef uint64_t bits = 0
+    cdef Py_ssize_t i
+    for i in range(count):
+        bits |= values[i] - least
+        out[i] = <Narrow>values[i]
+    return bits
+
+
+cdef uint64_t copy_narrowed(
+    const uint64_t* values, Py_ssize_t count, uint64_t least, Py_ssize_t size, uint8_t* out
+) noexcept nogil:
+    if size == 4:
+        return copy_low_bytes(values, count, least, <uint32_t*>out)
+    if size == 2:
+        return copy_low_bytes(values, count, least, <uint16_t*>out)
+    return copy_low_bytes(values, count, least, out)
+
+
+def narrow(values, dtype):
+    if values.dtype != INT64_TYPE or dtype.kind not in "iu" or dtype.itemsize > 4:
+        raise ValueError(f"cannot narrow {values.dtype} to {dtype}")
+    cdef Buffers held = Buffers((values,))
+    cdef const uint64_t* wide = <const uint64_t*>held.views.buf
+    cdef Py_ssize_t count = held.views.len // 8, size = dtype.itemsize
+    cdef uint64_t bits, least = -(1ULL << 8 * size - 1) if dtype.kind == "i" else 0
+    cdef Vector out = Vector(NULL, 0, 0)
+    extend(&out, count * size)
+    if held.views.len < WORTH_RELEASING:
+        bits = copy_narrowed(wide, count, least, size, out.data)
+    else:
+        with nogil:
+            bits = copy_narrowed(wide, count, least, size, out.data)
+    narrowed = to_array(&out, values.shape, dtype)
+    return None if bits >> 8 * size else narrowed

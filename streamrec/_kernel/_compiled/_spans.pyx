@@ -15,6 +15,9 @@ import numpy as np
 
 cdef object UINT8 = np.dtype(np.uint8), INT64 = np.dtype(np.int64)
 
+cdef enum:
+    QUICK_JOIN = 32 << 10  # Fewer spans are copied in less time than it takes to get the GIL back.
+
 
 @cython.final
 cdef class Buffers:
@@ -35,24 +38,28 @@ cdef class Buffers:
         PyMem_Free(self.views)
 
 
+cdef Py_ssize_t hold_spans(spans, Py_buffer* view) except -1:
+    """Gives their number. The caller releases `view`, also after an error."""
+    PyObject_GetBuffer(spans, view, PyBUF_STRIDES | PyBUF_FORMAT)
+    if not (
+        view.ndim == 2 and view.shape[1] == 3 and view.itemsize == 8 and view.format[0] in b"lq"
+        and PyBuffer_IsContiguous(view, b"C")
+    ):
+        raise ValueError("spans must be a C-contiguous int64 array of shape (n, 3)")
+    return view.shape[0]
+
+
 @cython.final
 cdef class Values:
     """Spans that are known to lie inside their buffers."""
 
     def __cinit__(self, buffers, spans):
-        cdef Py_buffer* view = &self.spans_view
         cdef const Span* span
         cdef Py_ssize_t row, nbytes = 0
         self.buffers = Buffers(buffers)
         self.views = self.buffers.views
-        PyObject_GetBuffer(spans, view, PyBUF_STRIDES | PyBUF_FORMAT)
-        if not (
-            view.ndim == 2 and view.shape[1] == 3 and view.itemsize == 8 and view.format[0] in b"lq"
-            and PyBuffer_IsContiguous(view, b"C")
-        ):
-            raise ValueError("spans must be a C-contiguous int64 array of shape (n, 3)")
-        self.spans = <const Span*>view.buf
-        self.count = view.shape[0]
+        self.count = hold_spans(spans, &self.spans_view)
+        self.spans = <const Span*>self.spans_view.buf
         for row in range(self.count):
             span = &self.spans[row]
             if (
@@ -96,6 +103,70 @@ def gather(buffers, spans):
     finally:
         discard(&data)
         discard(&offsets)
+
+
+cdef struct Part:
+    Py_buffer spans
+    Py_ssize_t first, buffers  # Where its buffers start among those of all the parts, and how many it has.
+
+
+cdef int renumber(const Part* parts, Py_ssize_t count, int64_t* numbers, Span* out) except -1 nogil:
+    """Copy the spans. A buffer gets its new number, counted from 1 in `numbers`, when it is first used."""
+    cdef Py_ssize_t i, row, used = 0
+    cdef const Span* spans
+    cdef int64_t* number
+    for i in range(count):
+        spans = <const Span*>parts[i].spans.buf
+        for row in range(parts[i].spans.shape[0]):
+            if <uint64_t>spans[row].buffer >= <uint64_t>parts[i].buffers:
+                with gil:
+                    raise ValueError(f"span {row} is outside its buffer")
+            number = numbers + parts[i].first + spans[row].buffer
+            if not number[0]:
+                used += 1
+                number[0] = used
+            out[0] = Span(number[0] - 1, spans[row].start, spans[row].length)
+            out += 1
+    return used
+
+
+def join_spans(list parts):
+    cdef Py_ssize_t i, used, count = len(parts), rows = 0, first = 0
+    cdef Part* held = <Part*>PyMem_Calloc(count + 1, sizeof(Part))
+    cdef int64_t* numbers = NULL
+    cdef Vector joined = Vector(NULL, 0, 0)
+    cdef list given = [], kept
+    cdef object latest = None
+    if held == NULL:
+        raise MemoryError
+    try:
+        for i in range(count):
+            buffers, spans = parts[i]
+            if buffers is not latest:
+                first, latest = len(given), buffers
+                given += buffers
+            held[i].first, held[i].buffers = first, len(given) - first
+            rows += hold_spans(spans, &held[i].spans)
+        numbers = <int64_t*>PyMem_Calloc(len(given) + 1, sizeof(int64_t))
+        if numbers == NULL:
+            raise MemoryError
+        extend(&joined, rows * sizeof(Span))
+        if rows < QUICK_JOIN:
+            used = renumber(held, count, numbers, <Span*>joined.data)
+        else:
+            with nogil:
+                used = renumber(held, count, numbers, <Span*>joined.data)
+        kept = [None] * used
+        for i in range(len(given)):
+            if numbers[i]:
+                kept[numbers[i] - 1] = given[i]
+        return tuple(kept), to_array(&joined, (rows, 3), INT64)
+    finally:
+        for i in range(count):
+            PyBuffer_Release(&held[i].spans)
+        PyMem_Free(held)
+        PyMem_Free(numbers)
+        discard(&joined)
 
 
 cdef bint is_utf8(Cursor p, Cursor end) noexcept nogil:

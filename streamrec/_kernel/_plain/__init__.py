@@ -8,13 +8,14 @@ from streamrec._kernel._plain._frames import (
     find_header,
     first_invalid_utf8,
     gather,
+    join_spans,
     keep_more,
     masked_crc32c,
     scan_frames,
     write_frames,
 )
 from streamrec._kernel._plain._messages import MessageParser
-from streamrec._kernel._plain._parser import Parser
+from streamrec._kernel._plain._parser import Parser, narrow
 from streamrec._kernel._plain._resize import resize
 from streamrec._kernel._plain._survey import survey
 from streamrec._kernel._plain._views import Views
@@ -31,8 +32,10 @@ __all__ = [
     "find_header",
     "first_invalid_utf8",
     "gather",
+    "join_spans",
     "keep_more",
     "masked_crc32c",
+    "narrow",
     "read_cached",
     "read_ranges",
     "resize",

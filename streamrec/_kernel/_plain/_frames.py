@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import struct
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import google_crc32c
 import numpy as np
@@ -122,6 +123,23 @@ def gather(buffers: Sequence[Buffer], spans: Spans) -> tuple[NDArray[np.uint8], 
     offsets = np.zeros(len(spans) + 1, np.int64)
     np.cumsum(spans[:, 2], out=offsets[1:])
     return np.frombuffer(data, np.uint8), offsets
+
+
+def join_spans(parts: list[tuple[tuple[Any, ...], Spans]]) -> tuple[tuple[Any, ...], Spans]:
+    given: list[Any] = []
+    shifted, latest, first = [np.empty((0, 3), np.int64)], None, 0
+    for buffers, spans in parts:
+        if buffers is not latest:
+            first, latest = len(given), buffers
+            given += buffers
+        if (outside := (spans[:, 0] < 0) | (spans[:, 0] >= len(buffers))).any():
+            raise ValueError(f"span {outside.argmax()} is outside its buffer")
+        shifted.append(spans + np.array([first, 0, 0]))
+    joined = np.concatenate(shifted)
+    used, firsts, places = np.unique(joined[:, 0], return_index=True, return_inverse=True)
+    order = firsts.argsort()
+    joined[:, 0] = order.argsort()[places]
+    return tuple(given[number] for number in used[order]), joined
 
 
 def write_frames(buffers: Sequence[Buffer], spans: Spans) -> NDArray[np.uint8]:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from streamrec._kernel._plain._frames import values_of
 from streamrec._kernel._plain._wire import Malformed, layer, read_feature, read_map
@@ -159,3 +160,8 @@ def _lists_if_any(parts: Sequence[bytes]) -> dict[bytes, list[bytes]]:
         return read_map(parts).entries if parts else {}
     except Malformed:
         return {}
+
+
+def narrow(values: NDArray[np.int64], dtype: np.dtype[Any]) -> NDArray[Any] | None:
+    narrowed = values.astype(dtype)
+    return narrowed if np.array_equal(narrowed, values) else None
