@@ -13,9 +13,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from streamrec import _kernel
 from streamrec._options import Options
 from streamrec.engine._bundle import FLUSH, Bundle
-from streamrec.engine._scheduler import USUAL_RESULT_BYTES, Scheduler
+from streamrec.engine._scheduler import Scheduler
 from streamrec.plan._split import Progress
 from streamrec.records._header import FRAME_OVERHEAD
 
@@ -39,7 +40,8 @@ class Pace:
         self._scheduler = scheduler
         self._largest_load = options.buffer_size
         self._smallest_load = scheduler.load_size
-        self._most_bytes = min(scheduler.result_limit // (options.workers + 2), USUAL_RESULT_BYTES)
+        self._most_bytes = min(scheduler.result_limit // (options.workers + 2), scheduler.result_size)
+        self._task_seconds = TASK_SECONDS * scheduler.task_scale
         # A few records may decode to a great deal, so few tasks start until one has shown how much. A user's
         # function may take long, though, and the other workers should not idle meanwhile.
         self._first_guess = scheduler.result_limit // (options.workers if runs_user_code else 2)
@@ -62,7 +64,7 @@ class Pace:
             return 1
         tasks = max(
             self.expected_bytes(rows, nbytes) / (self._most_bytes * 1.1 + 1),
-            nbytes * self._seconds_a_byte / (2 * TASK_SECONDS),
+            nbytes * self._seconds_a_byte / (2 * self._task_seconds),
             batches / _MOST_BATCHES_A_TASK,
         )
         if tasks <= 1:
@@ -77,7 +79,8 @@ class Pace:
         self._seconds_a_byte = seconds / nbytes
         # Loads only double and halve, since buffers of the same few sizes can be used again.
         size = scheduler.load_size
-        fitting = min(self._most_bytes / max(self._growth, 0.5), TASK_SECONDS * nbytes / (seconds + 1e-9))
+        in_time = self._task_seconds * nbytes / (seconds + 1e-9)
+        fitting = min(self._most_bytes / max(self._growth, 0.5), in_time)
         if size > 2 * fitting and size > self._smallest_load:
             scheduler.load_size = size // 2
         elif size * 1.5 <= fitting and size * 2 <= self._largest_load and scheduler.consumer_has_waited:
@@ -153,8 +156,8 @@ def reports_of(bundle: Bundle) -> Bundle:
 def _rest(bundle: Bundle, start: int) -> Bundle:
     """The records from `start` on. While they wait, they do not keep the buffers before them alive."""
     rest = bundle.cut(start, len(bundle))
-    if start and len(rest.buffers) > 1 and (first := int(rest.spans[:, 0].min())):
-        rest.buffers = (b"",) * first + rest.buffers[first:]
+    if start and len(rest.buffers) > 1:
+        rest.buffers, rest.spans = _kernel.join_spans([(rest.buffers, rest.spans)])
     return rest
 
 

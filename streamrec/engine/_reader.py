@@ -68,20 +68,27 @@ class Queue:
         """The bytes that the current queue may hold."""
         return self._reader.depth
 
+    @property
+    def _is_next(self) -> bool:
+        for queue in self._reader.queues:
+            if queue is self or not (queue.is_all_asked or queue.is_closed):
+                return queue is self
+        return False
+
     def has_room(self, nbytes: int, *, ahead: bool = False) -> bool:
         """Whether a load may start. One that may read `ahead` need not wait for its turn."""
         reader = self._reader
-        held = self.held if reader.in_order else reader.held
-        if self.is_current:
+        if not reader.in_order or reader.queues[0] is self:
+            held = self.held if reader.in_order else reader.held
             return not held or held + nbytes <= reader.depth
         if ahead:
             return reader.held + nbytes <= reader.limit - reader.depth
-        earlier = itertools.takewhile(lambda queue: queue is not self, reader.queues)
-        return reader.held + nbytes <= reader.depth and all(q.is_all_asked or q.is_closed for q in earlier)
+        return reader.held + nbytes <= reader.depth and self._is_next
 
     async def reserve(self, nbytes: int, *, ahead: bool = False, hold: bool = True) -> None:
+        reader = self._reader
         while not self.has_room(nbytes, ahead=ahead):
-            await self._reader.room
+            await (reader.room if ahead or not reader.in_order or self._is_next else reader.turn)
         if hold:
             self.hold(nbytes)
 
@@ -96,7 +103,7 @@ class Queue:
     def set_all_asked(self, is_all_asked: bool) -> None:
         if is_all_asked != self.is_all_asked:
             self.is_all_asked = is_all_asked
-            self._reader.room.notify()
+            self._reader.turn.notify()
 
     def put(self, bundle: Bundle) -> None:
         reader = self._reader
@@ -144,8 +151,8 @@ class Reader:
         self.in_order = plan.in_order
         self.queues: deque[Queue] = deque()
         self.held = 0
-        self.is_slow = False  # An input has had to fetch, so storage is using its part of the memory.
-        self.room, self.arrived = Condition(scheduler), Condition(scheduler)
+        # Memory was freed; a queue has asked for its last load, or closed; a queue has a bundle, or closed.
+        self.room, self.turn, self.arrived = (Condition(scheduler) for _ in range(3))
         self.file_systems = FileSystems()
         self.abandoned = abandoned  # The keys of the splits whose rest nobody wants.
         # Where followed compressed files ended, with their inflaters, so that growth costs only the new part.
@@ -153,22 +160,25 @@ class Reader:
         self._plan = plan
         self._splits = splits
         self._share = share
+        self.limit = self._limit(2)  # The bytes that all queues may hold.
         self._most_open = max(1, round(options.max_open_files * share))
         self._open = 0
         self._window = Window(options.read_ahead) if self.in_order and not options.shuffle else None
         self._alarm_at = 0.0
         self._launcher = scheduler.spawn(self._launch())
 
-    @property
-    def limit(self) -> int:
-        """The bytes that all queues may hold: half of the memory, unless storage is using that."""
+    def _limit(self, part: int) -> int:
         options = self.options
-        limit = options.memory_limit // (4 if self.is_slow else 2)
+        limit = options.memory_limit // part
         if options.shuffle:  # The window that is being delivered has its part. The queues hold the next.
             limit = min(
                 options.shuffle_bytes, max(options.memory_limit // 2 - options.shuffle_bytes, limit // 4)
             )
         return max(1, int(limit * self._share))
+
+    def note_fetching(self) -> None:
+        """An input has had to fetch, so storage is using its part of the memory."""
+        self.limit = self._limit(4)
 
     @property
     def depth(self) -> int:
@@ -230,7 +240,7 @@ class Reader:
                     queue.job = self.scheduler.spawn(self._fill(queue, read))
                     # Skipping counts across files, so they are taken one at a time until it is over.
                     while self._open >= self._most_open or (self.to_skip and self._open):
-                        await self.room
+                        await (self.room if self.to_skip else self.turn)
                     while self.held > self.limit:  # Splits without records need no room to be read.
                         await self.room
                 if not self._plan.has_more or not (
@@ -283,6 +293,7 @@ class Reader:
             self._open -= 1
             queue.is_closed = True
             self.room.notify()
+            self.turn.notify()
             self.arrived.notify()
 
     async def _read_split(self, split: Split, queue: Queue) -> None:

@@ -40,6 +40,7 @@ from streamrec.storage._input import Input
 
 _T = TypeVar("_T")
 _Coroutine = Coroutine[Any, Any, Any]
+_Entry = tuple[int, int, "Task[Any]", Callable[..., Any], tuple[object, ...]]
 
 # Tasks with lower numbers go first. Later stages do, because they free memory and find their input in the
 # CPU's cache. Loads have their split's number in the queue. Only one thread can inflate a file, so the next
@@ -51,7 +52,8 @@ _OFFERED = sys.maxsize
 _GRACE_SECONDS = 0.5
 _FIRST_LOAD = 2 << 20
 # Larger results would push what the next task needs out of the CPU's cache.
-USUAL_RESULT_BYTES = 6 << 20
+_USUAL_RESULT_BYTES = 6 << 20
+_USUAL_BUFFER = 4 << 20
 
 
 class Condition:
@@ -102,17 +104,21 @@ class Scheduler:
         self.flush_at: float | None = None  # When a stage wants to hear that no more records have come.
         self.unflushed = 0  # Records that the last FLUSH left waiting, since only full batches are wanted.
         self.result_limit = options.memory_limit // 4
+        # A larger `buffer_size` asks for larger tasks of every kind, which need the GIL less often.
+        self.task_scale = max(1.0, options.buffer_size / _USUAL_BUFFER)
+        self.result_size = int(_USUAL_RESULT_BYTES * self.task_scale)
         # Users' functions take uneven times, so a longer queue keeps the workers busy.
         self.depth = 2 * options.workers + 1 if runs_user_code else options.workers + 2
         self.consumer_has_waited = False
         self._stages = stats.stages
         self._limit = options.workers
-        self._enough = (self.depth - 2) * USUAL_RESULT_BYTES
+        self._enough = (self.depth - 2) * self.result_size
         self._pool = user_code_pool if runs_user_code else compute_pool
         self._lock = threading.Lock()
         self._ready: deque[tuple[_Coroutine, Task[Any]]] = deque()
         self._coroutines: set[_Coroutine] = set()
-        self._queue: list[tuple[int, int, Task[Any], Callable[..., Any], tuple[object, ...]]] = []
+        self._queue: list[_Entry] = []
+        self._for_loop: deque[tuple[Any, ...]] = deque()  # Functions to call there, with their arguments.
         self._arrivals = itertools.count()
         self._workers = self._busy = self._held = 0
         self._is_stopped = self._has_ended = False
@@ -140,7 +146,7 @@ class Scheduler:
     ) -> Task[_T]:
         """Await `function` on the event loop."""
         task: Task[_T] = Task(stage)
-        self._call_on_loop(self._start_on_loop, task, function, args)
+        self._for_loop.append((self._start_on_loop, task, function, args))
         return task
 
     def spawn(self, coroutine: Coroutine[Any, Any, _T]) -> Task[_T]:
@@ -200,7 +206,8 @@ class Scheduler:
             self._results.append((deque(results), nbytes))
             self._held += nbytes
             results.clear()
-            self._wake_consumer()
+            if self._consumer is not None:
+                self._for_loop.append((_resolve, self._consumer))
         while len(self._results) >= self.depth or (self._results and self._held > self.result_limit):
             await self._room
 
@@ -251,7 +258,7 @@ class Scheduler:
             except BaseException as error:
                 self._failure = error
             self._is_stopped = True
-            self._call_on_loop(finished.set)
+            self._for_loop.append((finished.set,))
 
         async with anyio.create_task_group() as self.tasks:
             try:
@@ -327,14 +334,6 @@ class Scheduler:
             await file.aclose() if isinstance(file, Input) else file.close()
         self.open_files.clear()
 
-    def _call_on_loop(self, function: Callable[..., object], *args: object) -> None:
-        with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody waits.
-            self._loop.call_soon_threadsafe(function, *args)
-
-    def _wake_consumer(self) -> None:
-        if self._consumer is not None:
-            self._call_on_loop(_resolve, self._consumer)
-
     def _start_on_loop(
         self, task: Task[_T], function: Callable[..., Awaitable[_T]], args: tuple[object, ...]
     ) -> None:
@@ -369,23 +368,34 @@ class Scheduler:
                     self._finish(task)
                     task = None
                 self._resume_ready()
-                if self._is_stopped or not self._queue:
-                    self._workers -= 1
-                    return
-                if has_worked and self._pool.crowded:  # Other streams wait for a thread: go to the back.
-                    self._pool.start(self._work)
-                    return
-                _, _, task, function, args = heapq.heappop(self._queue)
-                self._busy += 1
-                if len(self._queue) > self._workers - self._busy:
-                    self._add_worker()
+                entry = self._take_task(has_worked)
+            # Waking the loop gives up the GIL. Under the lock, that would put the other workers to sleep.
+            while self._for_loop:
+                with contextlib.suppress(IndexError, RuntimeError):  # Another has it, or the loop has closed.
+                    self._loop.call_soon_threadsafe(*self._for_loop.popleft())
+            if entry is None:
+                return
+            _, _, task, function, args = entry
             started = perf_counter()
             try:
                 task.result = function(*args)
             except BaseException as error:
                 task.error = error
             task.seconds = perf_counter() - started
-            del function, args
+            del entry, function, args
+
+    def _take_task(self, has_worked: bool) -> _Entry | None:
+        """The most urgent task. Without one, the worker leaves."""
+        if self._is_stopped or not self._queue:
+            self._workers -= 1
+            return None
+        if has_worked and self._pool.crowded:  # Other streams wait for a thread: go to the back.
+            self._pool.start(self._work)
+            return None
+        self._busy += 1
+        if len(self._queue) > self._workers - self._busy + 1:
+            self._add_worker()
+        return heapq.heappop(self._queue)
 
     def _finish(self, task: Task[Any]) -> None:
         task.done = True

@@ -213,7 +213,8 @@ class SplitReader:
             while not self._is_over:
                 stop = file.size if split.end is None else min(split.end, file.size)
                 while asked < stop and (not loads or queue.has_room(self._scheduler.load_size)):
-                    await queue.reserve(self._scheduler.load_size, hold=False)
+                    if not loads:
+                        await queue.reserve(self._scheduler.load_size, hold=False)
                     # An eighth of the load's buffer is for the frame that runs over the range's end.
                     end = min(file.range_end(asked + self._scheduler.load_size * 7 // 8 + 1), stop)
                     queue.hold(end - asked)
@@ -359,7 +360,7 @@ class SplitReader:
             if self._must_walk and self._place.offset < split.start <= frames.position.offset:
                 return Signal.REACHED
             if item is Signal.INPUT:
-                self._reader.is_slow = True
+                self._reader.note_fetching()
                 try:
                     await scheduler.on_loop(source.fill)
                 except DataLossError as error:  # An input that unpacks a container cannot go on.
