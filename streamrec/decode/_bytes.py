@@ -105,7 +105,9 @@ class Bytes(Sequence[Any]):
     def _concat(cls, parts: Sequence[Bytes]) -> Self:
         """It keeps only the buffers in use, or a remainder that is joined again and again would pin all."""
         buffers, spans = _kernel.join_spans([(part._buffers, part._spans) for part in parts])
-        return cls._view(buffers, spans, (sum(map(len, parts)), *parts[0].shape[1:]))
+        return cls._view(
+            buffers or (np.empty(0, np.uint8),), spans, (sum(map(len, parts)), *parts[0].shape[1:])
+        )
 
     def _packed(self) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
         """The values back to back, and their offsets."""

@@ -82,7 +82,7 @@ class Queue:
             held = self.held if reader.in_order else reader.held
             return not held or held + nbytes <= reader.depth
         if ahead:
-            return reader.held + nbytes <= reader.limit - reader.depth
+            return reader.held + nbytes <= reader.limit - reader.depth - reader.window.extra
         return reader.held + nbytes <= reader.depth and self._is_next
 
     async def reserve(self, nbytes: int, *, ahead: bool = False, hold: bool = True) -> None:
@@ -163,7 +163,8 @@ class Reader:
         self.limit = self._limit(2)  # The bytes that all queues may hold.
         self._most_open = max(1, round(options.max_open_files * share))
         self._open = 0
-        self._window = Window(options.read_ahead) if self.in_order and not options.shuffle else None
+        self.window = Window(options.read_ahead)
+        self._has_window = self.in_order and not options.shuffle
         self._alarm_at = 0.0
         self._launcher = scheduler.spawn(self._launch())
 
@@ -185,6 +186,17 @@ class Reader:
         if self.options.shuffle:
             return self.limit
         return min((self.options.workers + 1) * self.scheduler.load_size, self.limit)
+
+    def reads_ahead(self, queue: Queue, *, is_lent: bool) -> bool:
+        """Whether a split that is read in steps should take them before its turn.
+
+        A large one whose frames are lent by its input would only move them to its queue, and fetch more in
+        small requests. So the queues' memory lets the input that is waited for keep more requests in flight.
+        """
+        waits = is_lent and self._has_window
+        if queue.is_current:
+            self.window.extra = max(self.limit - self.depth - self.held, 0) * 3 // 4 if waits else 0
+        return not waits
 
     async def bundles(self) -> AsyncIterator[Bundle]:
         """The bundles, and a FLUSH when there is none by the scheduler's `flush_at`."""
@@ -358,7 +370,7 @@ class Reader:
             read_ahead=read_ahead,
             tasks=self.scheduler.tasks,
             fresh=fresh,
-            window=self._window,
+            window=self.window if self._has_window else None,
         )
         self.scheduler.open_files.add(source)
         return source

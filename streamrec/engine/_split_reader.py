@@ -335,7 +335,8 @@ class SplitReader:
             size = min(scheduler.load_size, self._options.buffer_size, share)
             reserved = max(size, frames.pending_size)
             is_compressed = frames.codec not in (PLAIN, None)
-            await queue.reserve(reserved, ahead=True)
+            is_lent = frames.codec == PLAIN and source.lends and (split.size or 0) > queue.depth
+            await queue.reserve(reserved, ahead=self._reader.reads_ahead(queue, is_lent=is_lent))
             priority = URGENT if is_compressed and queue.is_current else queue.priority
             if not self._must_walk:
                 call = lambda: frames.read(size)  # noqa: B023, E731

@@ -6,6 +6,9 @@ import enum
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
+from streamrec import _kernel
 from streamrec._errors import Error, printable
 
 if TYPE_CHECKING:
@@ -51,6 +54,14 @@ class Frames:
     @property
     def stop(self) -> int:
         return self.footers.item(-1, 0) if len(self.spans) else self.start
+
+    def joined(self, following: Frames) -> Frames:
+        """These frames, and those that start where they stop."""
+        buffers, spans = _kernel.join_spans(
+            [(self.buffers, self.spans), (following.buffers, following.spans)]
+        )
+        footers = np.concatenate([self.footers, following.footers])
+        return Frames(buffers, spans, footers, self.start)
 
     def without_first(self) -> Frames:
         return Frames(self.buffers, self.spans[1:], self.footers[1:], self.footers.item(0, 0))

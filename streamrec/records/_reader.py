@@ -113,7 +113,12 @@ class FrameReader:
             if self._next_size > size and self._announced is not self.position:
                 self._announced = self.position
                 return Signal.AGAIN
-            if (result := self._scan(size, self._verify, -1)) is not None:
+            result = self._scan(size, self._verify, -1)
+            if isinstance(result, Frames) and self._window.borrows and not self._window.held:
+                # A frame across two borrowed pieces has a buffer to itself, and takes the next piece along.
+                more = self._scan(size, self._verify, -1) if result.stop - result.start < size // 2 else None
+                return result.joined(more) if isinstance(more, Frames) else result
+            if result is not None:
                 return result
 
     def pass_over(self, *, records: int | None = None, offset: int | None = None) -> Skip | Signal:

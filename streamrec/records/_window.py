@@ -23,7 +23,10 @@ _EMPTY = np.empty(0, np.uint8)
 
 
 class ByteSource(Protocol):
-    """A storage input, or an inflater. `readinto` gives a count, 0 at the end, None if it must be filled."""
+    """A storage input, or an inflater. `readinto` gives a count, 0 at the end, None if it must be filled.
+
+    An input that `lends` also has `lend`, as `storage._buffered.Input` describes.
+    """
 
     @property
     def position(self) -> int: ...
@@ -58,6 +61,11 @@ class Window:
     def held(self) -> int:
         return self.hi - self.lo
 
+    @property
+    def borrows(self) -> bool:
+        """Whether the source's own memory serves as the buffers."""
+        return getattr(self.source, "lends", False)
+
     def peek(self, count: int, skip: int = 0) -> memoryview:
         """Up to `count` held bytes, after the first `skip`."""
         start = self.lo + skip
@@ -74,8 +82,18 @@ class Window:
         while self.hi - self.lo < wanted:
             if self.barrier is not None:
                 return self.barrier
-            if self.hi == len(self._view):
+            if self.hi < len(self._view):
+                pass
+            elif not self.borrows:
                 self._move_to_new_buffer(wanted)
+            elif (lent := self.source.lend(self.held, wanted)) is not None:  # type: ignore[attr-defined]
+                self.base, self.lo, self.hi = self.offset, 0, len(lent)
+                self._use(lent)
+                continue
+            elif self.held >= needed:
+                break
+            else:  # Only what lies across two of the source's pieces is copied.
+                self._move_to_new_buffer(needed)
             count = self.source.readinto(self._view[self.hi : self.lo + wanted])
             if count is None:
                 return Signal.INPUT

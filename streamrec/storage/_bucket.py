@@ -6,8 +6,6 @@ import errno
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from streamrec import _kernel
 from streamrec.storage._buffered import Buffer
 from streamrec.storage._cloud import store_for, translated_errors
@@ -151,12 +149,12 @@ class _ObjectRanges(Ranges):
             if self.size is not None and (self.size, self.version) != (meta["size"], _version(meta)):
                 raise FileChanged.at(self.path)  # Not every server honours the condition.
             # Not `result.bytes()`: the allocator keeps such large blocks for each I/O thread.
-            data, count = _kernel.allocate(min(size, meta["size"] - offset)), 0
+            data, count = _kernel.allocate(min(size, meta["size"] - offset)).data, 0
             for piece in result.stream(min_chunk_size=_PIECE):
                 count += len(piece)
                 if count > len(data):
                     break
-                data[count - len(piece) : count] = np.frombuffer(piece, np.uint8)
+                data[count - len(piece) : count] = piece
         if count != len(data):
             raise OSError(errno.EIO, "the reply is not as long as its range", self.path)
         self._e_tag, self.version, self.size = meta["e_tag"], _version(meta), meta["size"]

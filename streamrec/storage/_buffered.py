@@ -13,6 +13,7 @@ from typing import Any
 import anyio
 import numpy as np
 from anyio.abc import TaskGroup
+from numpy.typing import NDArray
 
 from streamrec.storage._retry import Policy
 
@@ -20,6 +21,7 @@ Buffer = Any  # Anything contiguous with the buffer protocol, which has no type 
 
 _TINY_CHUNK = 4096
 _JOINED_CHUNK = 64 * 1024
+_QUICK_COPY = 256 << 10
 _LARGEST_COPY = 4 << 20  # The event loop may have to wait for one copy.
 _LARGEST_READ = 256 << 20
 _CLEANUP_SECONDS = 1.0
@@ -32,6 +34,11 @@ class Input(ABC):
     size: int | None = None  # A hint.
     seekable = True
     slow = False  # It has had to wait for storage.
+
+    @property
+    def lends(self) -> bool:
+        """Whether it holds its bytes in large pieces, which `lend` gives out without a copy."""
+        return False
 
     @abstractmethod
     def readinto(self, view: Buffer) -> int | None:
@@ -83,10 +90,11 @@ class Window:
 
     def __init__(self, size: int) -> None:
         self._size = size - size // 4
+        self.extra = 0  # Memory that its owner has no other use for at present.
         self.inputs: tuple[ReadAhead, ...] = ()  # Replaced, never changed: workers read it.
 
     def allowance(self, file: ReadAhead, share: int) -> int:
-        left = self._size
+        left = self._size + self.extra
         for earlier in self.inputs:
             if earlier is file or left <= 0:
                 break
@@ -139,11 +147,25 @@ class ReadAhead(Input):
             count = 0
             while self._held and count < len(target):
                 step = min(len(self._chunks[0]) - self._taken, len(target) - count)
-                target[count : count + step] = np.frombuffer(self._chunks[0], np.uint8, step, self._taken)
+                part = np.frombuffer(self._chunks[0], np.uint8, step, self._taken)
+                # numpy lets go of the GIL, which takes longer to get back than a short copy does.
+                (target if step > _QUICK_COPY else target.data)[count : count + step] = part.data
                 count += step
                 self._move_to(self.position + step)
         self._offer_room()
         return count
+
+    def lend(self, behind: int, size: int) -> NDArray[np.uint8] | None:
+        """Up to `size` bytes from `behind` the position on, if one piece has those and some new ones."""
+        with self._lock:
+            if not self._held or behind > self._taken:
+                return None
+            chunk = self._chunks[0]  # A bytearray may still grow.
+            whole = np.frombuffer(bytes(chunk) if isinstance(chunk, bytearray) else chunk, np.uint8)
+            lent = whole[self._taken - behind :][:size]
+            self._move_to(self.position + len(lent) - behind)
+        self._offer_room()
+        return lent
 
     def seek(self, offset: int) -> None:
         if offset < self.position and not self.seekable:

@@ -81,8 +81,12 @@ class CachedInput(RangesInput):
         super().__init__(ranges, size, policy, **buffering)
         self.cached = ranges
 
+    @property
+    def lends(self) -> bool:
+        return bool(self._held or self._scope)
+
     def readinto(self, view: Buffer) -> int | None:
-        if self._held or self._scope or self._at_end():
+        if self.lends or self._at_end():
             return super().readinto(view)
         count = self.cached.read_cached(self.position, memoryview(view).cast("B"))
         if count:

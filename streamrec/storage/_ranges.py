@@ -14,7 +14,7 @@ from streamrec.storage._buffered import Buffer, ReadAhead, Window
 from streamrec.storage._random import RandomFile
 from streamrec.storage._retry import Calls, FileChanged, Policy, retrying
 
-MAX_RANGE = 4 << 20  # Larger ranges arrive in bursts, and leave the connections idle in between.
+MAX_RANGE = 16 << 20
 MAX_REQUESTS = 32
 _CLIENT_BUFFERS = 12 << 20
 _FULL_SPEED = 8
@@ -110,6 +110,10 @@ class RangesInput(ReadAhead):
         self._first = buffer_size
 
     @property
+    def lends(self) -> bool:
+        return True
+
+    @property
     def _read_ahead(self) -> int:
         """A part is left for the client, whose connections have buffers of their own."""
         bound = super()._read_ahead
@@ -125,6 +129,7 @@ class RangesInput(ReadAhead):
         straight = 0  # Brisk replies since the reader last jumped.
         try:
             while True:
+                # Fewer, larger ranges would arrive in bursts, and leave the connections idle in between.
                 largest = min(MAX_RANGE, max(self._first, self._read_ahead // MAX_REQUESTS))
                 size = min(self._first << 2 * straight, largest)
                 size = min(size, self._read_ahead // 2) if requests else await self._room(size)

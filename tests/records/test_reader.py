@@ -14,7 +14,7 @@ from streamrec.records._frames import Frames, Position, Signal
 from streamrec.records._reader import FrameReader
 from tests.support.codecs import COMPRESS, bgzf_block, hadoop_block, in_pieces
 from tests.support.frames import digest, frame, frames, masked_crc
-from tests.support.reading import MemoryInput, drain, pass_over, read_all
+from tests.support.reading import LendingInput, MemoryInput, drain, pass_over, read_all
 
 RANDOM = random.Random(1)
 PAYLOADS = [RANDOM.randbytes(RANDOM.randrange(40)) * RANDOM.randrange(4) for _ in range(40)]
@@ -39,6 +39,30 @@ def test_every_codec_reads_alike_for_any_chunking(codec, chunk, size, member_siz
     assert (found.payloads, found.ending, reader.codec) == (PAYLOADS, Signal.END, codec)
     assert [start for start, _, _ in found.ranges] == OFFSETS[:-1]
     assert reader.position == (len(PLAIN), len(PAYLOADS), True)
+
+
+@pytest.mark.parametrize("codec", COMPRESS)
+@pytest.mark.parametrize(("piece", "size"), [(1, 100), (13, 1 << 20), (300, 100), (300, 700), (5000, 1)])
+def test_borrowed_pieces_read_like_copied_ones_also_around_damage(codec, piece, size):
+    whole, choices = in_pieces(COMPRESS[codec], PLAIN * 3, 900), random.Random(piece)
+    for spot in [len(whole), *choices.sample(range(len(whole)), 4)]:
+        for data in whole[:spot], whole[:spot] + b"\xff\0" + whole[spot + 2 :]:
+            found = drain(FrameReader(LendingInput(data, piece), "file", salvage=True), size)
+            assert found == read_all(data, salvage=True)
+
+
+def test_only_the_frames_across_two_pieces_are_copied():
+    payloads = [RANDOM.randbytes(1000) for _ in range(2000)]
+    source = LendingInput(frames(payloads), 50_000)
+    found = drain(FrameReader(source, "file"), 50_000)
+    assert found.payloads == payloads and source.lent > 0.9 * source.size
+
+
+def test_a_large_record_behind_borrowed_ones_is_announced_before_it_gets_memory(allocations):
+    reader = FrameReader(LendingInput(frames([bytes(100)] * 400 + [bytes(90_000)]), 3000), "file")
+    while reader.read(5000) not in (Signal.AGAIN, Signal.END):
+        pass
+    assert reader.pending_size > 90_000 > max(allocations)
 
 
 @pytest.mark.parametrize("codec", COMPRESS)

@@ -10,6 +10,7 @@ from itertools import pairwise
 
 import aiofiles
 import anyio
+import numpy as np
 import psutil
 import pytest
 
@@ -57,6 +58,21 @@ async def test_any_reads_and_seeks_give_the_right_bytes(kind, path, request):
         assert not source.closed
         await (source.close() if kind == "aiofiles" else source.aclose())
     assert not is_open(path)
+
+
+async def test_a_web_file_lends_the_right_bytes_without_a_copy(web):
+    web.files["/a"], choices, owners = DATA, random.Random(2), []
+    async with opened(f"{web.url}/a", buffer_size=16384) as file:
+        while file.position < len(DATA):
+            await file.fill()
+            before, behind = file.position, min(choices.choice([0, 0, 10, 3000]), file.position)
+            lent = file.lend(behind, behind + choices.choice([1, 5000, 70_000]))
+            if lent is None:
+                assert behind and file.position == before
+            else:
+                assert file.position > before and lent.tobytes() == DATA[before - behind : file.position]
+                owners.append(lent)
+    assert any(np.shares_memory(*pair) for pair in pairwise(owners))
 
 
 async def test_the_listed_size_is_not_the_end(path, mount):

@@ -3,6 +3,7 @@
 import base64
 import gzip
 import random
+import time
 
 import pytest
 
@@ -106,6 +107,19 @@ def test_servers_that_bend_the_rules_of_ranges(web, quirk):
 
     web.answer = answer
     assert payloads(f"{web.url}/a", buffer_size=8192) == PAYLOADS
+
+
+def test_a_large_plain_file_waits_for_its_turn_and_asks_for_little_meanwhile(web):
+    many, limit = PAYLOADS * 40, 4 << 20
+    web.files = {f"/{number}": frames(many) for number in range(2)}
+    options = {"memory_limit": limit, "buffer_size": 32 << 10, "workers": 2}
+    with sr.read_records([web.url + name for name in web.files], **options) as records:
+        found = [next(records).data for _ in range(len(many) // 4)]
+        time.sleep(0.3)
+        asked = [headers["Range"] for path, headers in list(web.requests) if path == "/1"]
+        found += [record.data for record in records]
+    assert found == many * 2
+    assert max((int(span.rpartition("-")[2]) for span in asked), default=0) < limit // 8
 
 
 def test_with_a_fifth_of_all_requests_failing_reads_finish_right(web):

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from streamrec import Error
 from streamrec.records._frames import Frames, Signal, Skip
 from streamrec.records._reader import FrameReader
@@ -30,6 +32,24 @@ class MemoryInput:
         self.position = offset
 
 
+class LendingInput(MemoryInput):
+    """Holds the data in pieces of `piece` bytes, and is not always ready to lend them."""
+
+    lends = True
+
+    def __init__(self, data, piece):
+        super().__init__(data, piece)
+        self.lent = 0
+
+    def lend(self, behind, size):
+        first, start = self.position - self.position % self.chunk, self.position - behind
+        if start < first or self.position >= len(self.data) or self.calls % 7 == 3:
+            return None
+        lent = np.frombuffer(self.data[start : min(start + size, first + self.chunk)], np.uint8)
+        self.position, self.lent = start + len(lent), self.lent + len(lent) - behind
+        return lent
+
+
 @dataclass
 class Outcome:
     payloads: list = field(default_factory=list)
@@ -46,10 +66,10 @@ def drain(reader, size=1 << 20):
     try:
         while (found := reader.read(size)) not in (Signal.END, Signal.UNFINISHED):
             if isinstance(found, Frames):
-                for (_, start, length), (end, _) in zip(
+                for (number, start, length), (end, _) in zip(
                     found.spans.tolist(), found.footers.tolist(), strict=True
                 ):
-                    outcome.payloads.append(found.buffers[0][start : start + length].tobytes())
+                    outcome.payloads.append(found.buffers[number][start : start + length].tobytes())
                     outcome.ranges.append((end - length - 16, end, outcome.payloads[-1]))
             elif isinstance(found, Skip):
                 outcome.skips.append(found)

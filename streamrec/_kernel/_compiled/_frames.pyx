@@ -7,7 +7,7 @@ from ._bits cimport Cursor, store32, store64
 from ._cpu cimport cpu
 from ._memory cimport Vector, discard, extend, to_array
 from ._scan cimport HEADER, OVERHEAD, Scan, is_header, mask, masked_crc, take_frames
-from ._spans cimport WORTH_RELEASING, Buffers, Span, Values, span_start
+from ._spans cimport Buffers, Span, Values, span_start
 
 import numpy as np
 
@@ -51,7 +51,7 @@ def scan_frames(
     scan.buffer, scan.base, scan.position, scan.end = <Cursor>held.views.buf, base, start, end
     scan.verify, scan.max_record_size, scan.max_records = verify, min(max_record_size, 2**64 - 1), max_records
     try:
-        if end - start < WORTH_RELEASING:
+        if end - start < QUICK_CRC:
             status = take_frames(&scan)
         else:
             with nogil:
