@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 import zlib
 from collections.abc import Callable, Sequence
@@ -30,10 +29,7 @@ def with_noted_images(fitted: Fitted, bundle: Bundle, options: Options) -> Fitte
     # Only the file's name counts, so that a copy of the data in another folder gets the same crops.
     names = np.array([zlib.crc32(os.fsencode(os.path.basename(path))) << 32 for path in paths], np.uint64)
     steps = [step for step in bundle.progress if step.rows]
-    epochs = {step.epoch for step in steps}
-    seeds = {
-        n: derived_seed(dataclasses.replace(options, epoch=options.epoch + n), "crop", 0) for n in epochs
-    }
+    seeds = {n: derived_seed(options, "crop", 0, epochs_later=n) for n in {step.epoch for step in steps}}
     of_rows = np.array([seeds[step.epoch] for step in steps], np.uint64).repeat([len(s.rows) for s in steps])
     origins = Origins(
         names[numbers] + starts.astype(np.uint64) + of_rows[records],
@@ -66,7 +62,8 @@ def with_pixels(fitted: Fitted, bundle: Bundle, options: Options, scheduler: Sch
 
 def _records_of_rows(fitted: Fitted, bundle: Bundle) -> NDArray[np.int64]:
     rows = len(next(iter(fitted.columns.values())))
-    return np.delete(np.arange(len(bundle)), rows_of(fitted.misfits))[:rows]
+    records = np.arange(len(bundle))
+    return (np.delete(records, rows_of(fitted.misfits)) if fitted.misfits else records)[:rows]
 
 
 def share(

@@ -14,9 +14,9 @@ from streamrec._options import Options
 _STEP, _FIRST_FACTOR, _SECOND_FACTOR = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 
 
-def derived_seed(options: Options, purpose: str, number: int) -> int:
+def derived_seed(options: Options, purpose: str, number: int, *, epochs_later: int = 0) -> int:
     """64 bits that depend on the seed, the epoch and the shard."""
-    text = f"{options.seed} {options.epoch} {options.shard[0]} {purpose} {number}"
+    text = f"{options.seed} {options.epoch + epochs_later} {options.shard[0]} {purpose} {number}"
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little")
 
 
