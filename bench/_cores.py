@@ -12,12 +12,13 @@ from pathlib import Path
 import streamrec as sr
 from bench import _ours
 from bench._measure import CACHE, in_subprocess, in_turns
-from bench._report import at_least
+from bench._report import at_least, under
 from bench._workloads import MAIN, prepare
 from streamrec.decode._choose import make_decoder
 
 _BUSY_SECONDS = 4
 _SAMPLES_A_SECOND = 250
+_MOST_GIL_PERCENT = 8
 _BARE_BYTES = 4 << 20
 _BARE_CALLS = 20
 
@@ -79,12 +80,25 @@ def workers(report, scale):
                 report.row(label, one, held, two, *bounds, *at_least(two / one, 1.7))
 
 
-def keep_reading(job):
-    one_pass = _ours.one_pass(job)
+def keep_reading(job, options):
+    one_pass = _ours.one_pass(job, **options)
     wall, cpu = time.perf_counter(), time.process_time()
     while time.perf_counter() - wall < _BUSY_SECONDS:
         one_pass()
-    return {"wall": time.perf_counter() - wall, "cpu": time.process_time() - cpu}
+    return time.process_time() - cpu
+
+
+def _held_share(py_spy, job, options):
+    with tempfile.TemporaryDirectory() as folder:
+        profile, log = Path(folder, "profile"), Path(folder, "log")
+        spy = [py_spy, *f"record --gil --nonblocking -f raw -r {_SAMPLES_A_SECOND} -o".split(), profile]
+        with log.open("w") as output:
+            cpu_seconds = in_subprocess(keep_reading, job, options, launcher=[*spy, "--"], stdout=output)
+        stacks = [line.rpartition(" ") for line in profile.read_text().splitlines()]
+        samples = sum(int(count) for stack, _, count in stacks if "importlib" not in stack)
+        # A stack that changes while it is being read belongs to a thread that holds the GIL.
+        samples += sum(map(int, re.findall(r"Errors: (\d+)", log.read_text())))
+    return max(samples, 1) / _SAMPLES_A_SECOND / cpu_seconds
 
 
 def gil(report, scale):
@@ -93,19 +107,10 @@ def gil(report, scale):
     if not py_spy.exists():
         print("\nThe share of time holding the GIL is left out: it needs `pip install py-spy`.")
         return
-    report.table("The GIL", "workload", "held, of wall time", "held, of CPU time", "cores that it could feed")
+    report.table(
+        "The GIL's share of CPU time, in percent", "workload", "large buffers", "default", "target", ""
+    )
     for name, job in prepare(list(MAIN), scale).items():
-        with tempfile.TemporaryDirectory() as folder:
-            profile, log = Path(folder, "profile"), Path(folder, "log")
-            spy = [py_spy, *f"record --gil --nonblocking -f raw -r {_SAMPLES_A_SECOND} -o".split(), profile]
-            with log.open("w") as output:
-                times = in_subprocess(keep_reading, job, launcher=[*spy, "--"], stdout=output)
-            stacks = [line.rpartition(" ") for line in profile.read_text().splitlines()]
-            samples = sum(int(count) for stack, _, count in stacks if "importlib" not in stack)
-            # A stack that changes while it is being read belongs to a thread that holds the GIL.
-            samples += sum(map(int, re.findall(r"Errors: (\d+)", log.read_text())))
-        held = max(samples, 1) / _SAMPLES_A_SECOND
-        report.save(f"gil: {name}", {**times, "held": held})
-        report.row(
-            name, f"{held / times['wall']:.1%}", f"{held / times['cpu']:.1%}", f"{times['cpu'] / held:.1f}"
-        )
+        large, usual = (100 * _held_share(py_spy, job, options) for options in (_ours.LARGE_BUFFERS, {}))
+        report.save(f"gil: {name}", {"default": usual, "large buffers": large})
+        report.row(name, f"{large:.0f}", *under(round(usual), _MOST_GIL_PERCENT))

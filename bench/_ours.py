@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import streamrec as sr
 from bench._measure import CORES, best_pass, in_turns
 
+LARGE_BUFFERS = {"buffer_size": 16 << 20, "memory_limit": 1 << 30}  # For many cores, or a very fast link.
+
 _CHUNK = 1 << 18
 
 

@@ -83,13 +83,16 @@ def _download(get, sizes, at_once, step):
 
 
 def against_a_download(job, storage, rate):
-    """The seconds of a read, and of the fastest bare download."""
+    """The seconds of a read, of one with large buffers, and of the fastest bare download."""
     sizes = list(map(os.path.getsize, job["paths"]))
     with _remote(job, storage, rate=rate) as remote:
-        read = _ours.one_pass(remote, storage_options=remote["storage_options"])
         download = partial(_download, _range_getter(remote), sizes)
         bare = [best_pass(partial(download, *each), sum(sizes))["seconds"] for each in _DOWNLOADS]
-        return {"bytes": sum(sizes), "read": best_pass(read, job["rows"])["seconds"], "download": min(bare)}
+        result = {"bytes": sum(sizes), "download": min(bare)}
+        for name, options in ("read", {}), ("large", _ours.LARGE_BUFFERS):
+            read = _ours.one_pass(remote, storage_options=remote["storage_options"], **options)
+            result[name] = best_pass(read, job["rows"])["seconds"]
+        return result
 
 
 def second_epoch(job, storage):
@@ -111,15 +114,15 @@ def peak_memory(job, storage, stall):
 
 
 def _report_speed(report, scale):
-    header = ("storage, link", "download", "streamrec", "share", "target", "")
+    header = ("storage, link", "download", "large buffers", "default", "share", "target", "")
     report.table("MB a second, against the same client when it only downloads", *header)
     images = prepare(["images"], scale)["images"]
     for storage, (link, rate) in itertools.product(STORAGES, _LINKS.items()):
         with _repeated(images, _TOTAL_BYTES * scale / (2 if rate else 1)) as job:
             result = in_subprocess(against_a_download, job, storage, rate)
         report.save(f"speed-{storage}-{link}", result)
-        download, read = (result["bytes"] / result[name] / 1e6 for name in ("download", "read"))
-        report.row(f"{storage}, {link}", download, read, *at_least(read / download, LEAST_SHARE))
+        download, large, read = (result["bytes"] / result[n] / 1e6 for n in ("download", "large", "read"))
+        report.row(f"{storage}, {link}", download, large, read, *at_least(read / download, LEAST_SHARE))
 
 
 def _report_cache(report, scale):
