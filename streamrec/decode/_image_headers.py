@@ -68,8 +68,6 @@ def _jpeg_header(file: memoryview) -> Header:
         if marker in _FRAME_MARKERS and frame is None:
             frame = struct.unpack_from(">BHHB", file, start)
             density = _MOST_JPEG_PIXELS_A_BYTE if marker < _FIRST_ARITHMETIC_MARKER else math.inf
-            if frame[3] != 4:  # Only inks can be inverted.
-                break
         elif marker == _ADOBE_MARKER and bytes(file[start : start + 5]) == b"Adobe":
             is_inverted = True
     if frame is None:

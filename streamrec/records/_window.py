@@ -25,7 +25,7 @@ _EMPTY = np.empty(0, np.uint8)
 class ByteSource(Protocol):
     """A storage input, or an inflater. `readinto` gives a count, 0 at the end, None if it must be filled.
 
-    An input that `lends` also has `lend`, as `storage._buffered.Input` describes.
+    An input that `lends` also has `lend`, as `storage._buffered.ReadAhead` describes.
     """
 
     @property

@@ -150,6 +150,7 @@ class ReadAhead(Input):
                 part = np.frombuffer(self._chunks[0], np.uint8, step, self._taken)
                 # numpy lets go of the GIL, which takes longer to get back than a short copy does.
                 (target if step > _QUICK_COPY else target.data)[count : count + step] = part.data
+                del part  # A bytearray cannot grow while there is a view of it.
                 count += step
                 self._move_to(self.position + step)
         self._offer_room()

@@ -16,6 +16,7 @@ import pytest
 
 from streamrec._threads import io_pool
 from streamrec.discovery._source import Source
+from streamrec.storage._buffered import ReadAhead
 from streamrec.storage._input import FileChanged, Window, open_input
 from streamrec.storage._retry import MAX_HUNG_PER_FILE, Calls, Policy
 from tests.support.storage import opened, read, until, write_files
@@ -73,6 +74,23 @@ async def test_a_web_file_lends_the_right_bytes_without_a_copy(web):
                 assert file.position > before and lent.tobytes() == DATA[before - behind : file.position]
                 owners.append(lent)
     assert any(np.shares_memory(*pair) for pair in pairwise(owners))
+
+
+@pytest.mark.parametrize("is_lent", [False, True])
+async def test_a_tiny_piece_may_arrive_just_as_bytes_have_been_taken(is_lent):
+    class Trickle(ReadAhead):
+        async def _fetch(self):
+            raise AssertionError("it always holds bytes")
+
+        def _offer_room(self):  # The first moment at which the event loop can have a turn.
+            self._push(self._wanted(), DATA[self._wanted() :][:100])
+
+    file, taken = Trickle(read_ahead=1 << 20, tasks=None), []
+    file._offer_room()
+    for _ in range(50):
+        view = bytearray(30)
+        taken.append(file.lend(0, 30) if is_lent else view[: file.readinto(view)])
+    assert b"".join(taken) == DATA[:1500]
 
 
 async def test_the_listed_size_is_not_the_end(path, mount):

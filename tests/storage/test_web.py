@@ -9,6 +9,7 @@ import pytest
 
 import streamrec as sr
 from tests.support.clouds import CLOSED
+from tests.support.codecs import COMPRESS, in_pieces
 from tests.support.frames import frames
 from tests.support.storage import WebServer, payloads
 
@@ -107,6 +108,25 @@ def test_servers_that_bend_the_rules_of_ranges(web, quirk):
 
     web.answer = answer
     assert payloads(f"{web.url}/a", buffer_size=8192) == PAYLOADS
+
+
+@pytest.mark.parametrize("codec", COMPRESS)
+@pytest.mark.parametrize("buffer_size", [1024, 20_000])
+def test_a_damaged_file_reads_as_it_does_from_a_disk(web, tmp_path, codec, buffer_size):
+    def outcome(source, **options):
+        skips = []
+        found = payloads(source, on_error="skip", on_skip=skips.append, **options)
+        return found, [(skip.start, skip.end, skip.reason) for skip in skips]
+
+    choices = random.Random(buffer_size)
+    records = [choices.randbytes(choices.choice([0, 50, 900, 30_000])) for _ in range(40)]
+    data = bytearray(in_pieces(COMPRESS[codec], frames(records), 40_000))
+    data[choices.randrange(len(data) // 2, len(data))] ^= 0x10
+    web.files["/a"] = bytes(data[:-9])
+    (tmp_path / "a").write_bytes(web.files["/a"])
+    found, skips = outcome(f"{web.url}/a", buffer_size=buffer_size, memory_limit=64 * buffer_size)
+    assert (found, skips) == outcome(tmp_path / "a")
+    assert found[:5] == records[:5] and skips
 
 
 def test_a_large_plain_file_waits_for_its_turn_and_asks_for_little_meanwhile(web):
