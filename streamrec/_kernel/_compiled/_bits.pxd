@@ -1,4 +1,4 @@
-from libc.stdint cimport uint8_t, uint32_t, uint64_t
+from libc.stdint cimport uint8_t, uint32_t, uint64_t, uintptr_t
 
 ctypedef const uint8_t* Cursor
 
@@ -18,7 +18,7 @@ cdef extern from "intrinsics/bits.h" nogil:
 
 
 cdef extern from "intrinsics/copy.h" nogil:
-    void copy_to_column(uint8_t* out, Cursor p, size_t length, size_t column_size)
+    void copy_to_column(uint8_t* out, Cursor p, size_t length, size_t column_size, uintptr_t next)
     void finish_copies()
 
 

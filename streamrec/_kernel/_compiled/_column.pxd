@@ -1,6 +1,6 @@
 # Cells into one column. A function that gives a Problem gives -1 when memory runs out.
 
-from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
+from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t, uintptr_t
 from libc.string cimport memcpy, memset
 
 from ._bits cimport Cursor, copy_to_column, join_septets, likely, load32, load64
@@ -44,6 +44,7 @@ cdef struct Column:
     Vector step_splits
     Py_ssize_t cells
     Py_ssize_t items
+    uintptr_t next_cell  # An address to fetch early.
     Py_ssize_t found  # The kind or count that was refused.
 
 
@@ -167,7 +168,7 @@ cdef inline int append_list(Column* column, Cursor p, Cursor end, Cursor readabl
             if field.tag == FIRST or field.tag == 8 | FIXED32:
                 if length & 3:
                     return MALFORMED
-                copy_to_column(extend(values, length), field.data, length, values.capacity)
+                copy_to_column(extend(values, length), field.data, length, values.capacity, column.next_cell)
                 column.items += length >> 2
         elif field.tag == FIRST:
             if 8 * length > column.room[0] and 8 * count_varints(field.data, field.end) > column.room[0]:
@@ -264,6 +265,7 @@ cdef inline int take_cells(
             done += take_singles(column, cells + done * stride, stride, n - done)
             if done == n:
                 break
+        column.next_cell = <uintptr_t>cells[min(done + 1, n - 1) * stride].data
         problem = take_any_cell(column, cells[done * stride], readable_ends[0 if same_end else done])
         if problem:
             return problem

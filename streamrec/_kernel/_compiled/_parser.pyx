@@ -133,7 +133,9 @@ cdef int settle_strings(Column* column, Values records, Vector* copies) except -
     total = 0
     for i in range(column.items):
         if spans[i].length:  # A null has no address.
-            copy_to_column(out + total, <Cursor>spans[i].start, spans[i].length, copies.size)
+            copy_to_column(
+                out + total, <Cursor>spans[i].start, spans[i].length, copies.size, spans[min(i + 1, column.items - 1)].start
+            )
         spans[i].start = total
         total += spans[i].length
     return 0
