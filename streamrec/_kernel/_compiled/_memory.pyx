@@ -27,6 +27,7 @@ cdef enum:
     LARGEST = 32 << 20
     SHELVES = 4 * 26  # Four sizes to each power of two.
     STAND_INS = 2
+    LOCK_TRIES = 1000
 
 
 # The free blocks of one size. Each holds the address of the next.
@@ -39,10 +40,18 @@ cdef struct Shelf:
 cdef Shelf shelves[SHELVES]
 cdef Py_ssize_t kept = 0, most_kept = USUALLY_KEPT
 cdef int64_t clock = 0
-# Never waited for: whoever finds it taken goes to the system instead, so a fork cannot leave a deadlock.
+# Never waited for: whoever keeps finding it taken goes to the system instead, so a fork cannot leave a deadlock.
 cdef PyThread_type_lock lock = PyThread_allocate_lock()
 cdef object ndarray = np.ndarray
 cdef object UINT8 = np.dtype(np.uint8)
+
+
+cdef bint try_lock() noexcept nogil:
+    """It is nearly always free again at once. Giving up then would add a block to the list for good, each time."""
+    for _ in range(LOCK_TRIES):
+        if PyThread_acquire_lock(lock, NOWAIT_LOCK):
+            return True
+    return False
 
 
 cdef inline bint is_recycled(Py_ssize_t size) noexcept nogil:
@@ -103,7 +112,7 @@ cdef void shrink_to(Py_ssize_t size) noexcept nogil:
 cdef void discard(Vector* vector) noexcept nogil:
     global kept
     cdef Shelf* shelf
-    if is_recycled(vector.capacity) and PyThread_acquire_lock(lock, NOWAIT_LOCK):
+    if is_recycled(vector.capacity) and try_lock():
         shrink_to(most_kept - vector.capacity)
         shelf = visit_shelf(vector.capacity)
         (<void**>vector.data)[0] = shelf.top
@@ -119,7 +128,7 @@ cdef int reallocate(Vector* vector, Py_ssize_t capacity) except -1 nogil:
     cdef Vector moved = Vector(NULL, vector.size, capacity)
     if is_recycled(capacity):
         moved.capacity = ((capacity - 1 >> step_bits(capacity)) + 1) << step_bits(capacity)
-        if PyThread_acquire_lock(lock, NOWAIT_LOCK):
+        if try_lock():
             moved.data = <uint8_t*>pop_block(stocked_shelf(&moved.capacity))
             PyThread_release_lock(lock)
     if moved.data == NULL:
@@ -175,7 +184,7 @@ def keep_more(Py_ssize_t nbytes):
     global most_kept
     most_kept = max(most_kept + nbytes, <Py_ssize_t>USUALLY_KEPT)
     with nogil:
-        if PyThread_acquire_lock(lock, NOWAIT_LOCK):
+        if try_lock():
             shrink_to(most_kept)
             PyThread_release_lock(lock)
 
