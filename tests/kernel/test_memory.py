@@ -68,6 +68,18 @@ def test_a_slightly_larger_recycled_block_stands_in(memory):
     assert memory.allocate(10 << 18).ctypes.data == address
 
 
+def test_a_new_large_block_replaces_those_that_proved_too_small(memory):
+    small, half, larger = 1 << 19, 2 << 20, 16 << 20
+    blocks = [memory.allocate(size) for size in (small, half, half, half, larger)]
+    del blocks
+    doubled = memory.allocate(2 * half)
+    assert memory.bytes_kept() == small + half + larger
+    del doubled
+    for size in [half, 2 * half] * 3:
+        memory.allocate(size)
+    assert memory.bytes_kept() == small + 3 * half + larger
+
+
 def test_threads_never_share_a_block(kernel):
     def churn(mark):
         for _ in range(300):

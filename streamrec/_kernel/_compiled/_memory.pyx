@@ -24,6 +24,7 @@ cdef extern from "intrinsics/pages.h" nogil:
 cdef enum:
     USUALLY_KEPT = 64 << 20
     SMALLEST = 512
+    LARGE = 1 << 20
     LARGEST = 32 << 20
     SHELVES = 4 * 26  # Four sizes to each power of two.
     STAND_INS = 2
@@ -109,6 +110,20 @@ cdef void shrink_to(Py_ssize_t size) noexcept nogil:
         return_pages(pop_block(shelf), shelf.block_size)
 
 
+cdef void drop_outgrown(Py_ssize_t size) noexcept nogil:
+    """Before a large block is made, give up as many bytes in blocks of half its size or more, which proved too small.
+
+    Otherwise each size would keep its own peak. Only a larger block ever replaces one, so this comes to an end.
+    """
+    cdef Shelf* shelf = visit_shelf(size) - 1
+    cdef Py_ssize_t left = size
+    for _ in range(4):
+        while shelf.top != NULL and left > size // 4:
+            left -= shelf.block_size
+            return_pages(pop_block(shelf), shelf.block_size)
+        shelf -= 1
+
+
 cdef void discard(Vector* vector) noexcept nogil:
     global kept
     cdef Shelf* shelf
@@ -130,6 +145,8 @@ cdef int reallocate(Vector* vector, Py_ssize_t capacity) except -1 nogil:
         moved.capacity = ((capacity - 1 >> step_bits(capacity)) + 1) << step_bits(capacity)
         if try_lock():
             moved.data = <uint8_t*>pop_block(stocked_shelf(&moved.capacity))
+            if moved.data == NULL and moved.capacity >= LARGE:
+                drop_outgrown(moved.capacity)
             PyThread_release_lock(lock)
     if moved.data == NULL:
         moved.data = <uint8_t*>take_pages(moved.capacity)
