@@ -68,7 +68,7 @@ def test_a_slightly_larger_recycled_block_stands_in(memory):
     assert memory.allocate(10 << 18).ctypes.data == address
 
 
-def test_a_new_large_block_replaces_those_that_proved_too_small(memory):
+def test_a_new_large_block_replaces_recycled_ones_that_proved_too_small(memory):
     small, half, larger = 1 << 19, 2 << 20, 16 << 20
     blocks = [memory.allocate(size) for size in (small, half, half, half, larger)]
     del blocks
