@@ -31,7 +31,7 @@ def _library(name: str) -> Any:
 
 def decode_file(file: memoryview, header: Header, out: NDArray[Any]) -> None:
     """Fill `out`, which has the image's height and width, and the wanted channels and dtype."""
-    if out.itemsize == 4:  # float32
+    if out.dtype == np.float32:
         if (header.format, header.channels, header.bits, header.has_palette) != ("png", 4, 8, False):
             raise BrokenImage("expected the bytes of float32 values in an RGBA PNG; for others use uint8")
         out = out.view(np.uint8)
@@ -44,7 +44,7 @@ def _jpeg(file: memoryview, header: Header, out: NDArray[Any]) -> NDArray[Any]:
     decode = _library("simplejpeg").decode_jpeg
     colours, channels = ("CMYK", 4) if header.inks else ("GRAY", 1) if out.shape[2] < 3 else ("RGB", 3)
     shape = header.height, header.width, channels
-    fits = out.shape == shape and out.itemsize == 1 and not header.inks
+    fits = out.shape == shape and out.dtype == np.uint8 and not header.inks
     pixels = out if fits else np.empty(shape, np.uint8)
     # Some writers leave the end marker out. If pixels are missing too, the decoder still says so.
     ended = file if file[-2:] == _END_OF_JPEG else b"".join([file, _END_OF_JPEG])

@@ -78,7 +78,7 @@ class Queue:
     def has_room(self, nbytes: int, *, ahead: bool = False) -> bool:
         """Whether a load may start. One that may read `ahead` need not wait for its turn."""
         reader = self._reader
-        if not reader.in_order or reader.queues[0] is self:
+        if self.is_current:
             held = self.held if reader.in_order else reader.held
             return not held or held + nbytes <= reader.depth
         if ahead:
@@ -88,7 +88,7 @@ class Queue:
     async def reserve(self, nbytes: int, *, ahead: bool = False, hold: bool = True) -> None:
         reader = self._reader
         while not self.has_room(nbytes, ahead=ahead):
-            await (reader.room if ahead or not reader.in_order or self._is_next else reader.turn)
+            await (reader.room if ahead or self.is_current or self._is_next else reader.turn)
         if hold:
             self.hold(nbytes)
 

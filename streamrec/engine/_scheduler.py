@@ -392,10 +392,11 @@ class Scheduler:
         if has_worked and self._pool.crowded:  # Other streams wait for a thread: go to the back.
             self._pool.start(self._work)
             return None
+        entry = heapq.heappop(self._queue)
         self._busy += 1
-        if len(self._queue) > self._workers - self._busy + 1:
+        if len(self._queue) > self._workers - self._busy:
             self._add_worker()
-        return heapq.heappop(self._queue)
+        return entry
 
     def _finish(self, task: Task[Any]) -> None:
         task.done = True
