@@ -17,6 +17,8 @@ from streamrec.decode._image_headers import BrokenImage, Header, tidied_jpeg
 # libjpeg warns of these and goes on, and the pixels are whole. Its other warnings mean that some are lost.
 _HARMLESS = re.compile("extraneous bytes|unknown JFIF revision|Invalid SOS parameters")
 _END_OF_JPEG = b"\xff\xd9"
+# libjpeg reads with its quick loop only while this many bytes are left: 512 for each of ten blocks.
+_PADDING = bytes(5120)
 _GREY_WEIGHTS = np.array([9797, 19234, 3737], np.uint32)  # Of red, green and blue, in 2^15ths, as in libpng.
 
 # libpng remarks on every file that is interlaced or has a flawed colour profile. Other callers still hear it.
@@ -47,7 +49,7 @@ def _jpeg(file: memoryview, header: Header, out: NDArray[Any]) -> NDArray[Any]:
     fits = out.shape == shape and out.dtype == np.uint8 and not header.inks
     pixels = out if fits else np.empty(shape, np.uint8)
     # Some writers leave the end marker out. If pixels are missing too, the decoder still says so.
-    ended = file if file[-2:] == _END_OF_JPEG else b"".join([file, _END_OF_JPEG])
+    ended = b"".join([file, _END_OF_JPEG, _PADDING])
     try:
         try:
             # TensorFlow uses the fast transform by default. The accurate one differs from it by many levels.
