@@ -24,6 +24,8 @@ from streamrec.decode._image_headers import BrokenImage, Header, read_header
 MAX_BATCH_PIXEL_BYTES = 4 << 30
 """The pixels of one batch may take this much, or `memory_limit` if that is more."""
 
+_Shape = tuple[int, int, int]
+
 Share = Callable[[Callable[[int], None], Sequence[int]], None]
 """Calls a function for each position in a list, perhaps on several threads, and waits for all the calls.
 
@@ -123,7 +125,7 @@ class _Work:
         self.name = name
         self.bounds = bounds
         self.headers: dict[int, Header] = {}  # Of the images that are worth decoding.
-        self._windows: dict[int, Window] = {}  # Of those that are resized.
+        self._windows: dict[int, tuple[Window, _Shape]] = {}  # Of those that are resized.
         self.failures: dict[int, BrokenImage] = {}
         self._arrangement = images.shape
         self._images = images = images.reshape((-1,))
@@ -142,9 +144,9 @@ class _Work:
                 continue
             size = header.height, header.width
             if spec.resize not in (None, size) or spec.crop == "random":
-                self._windows[number] = spec._window(*size, seeds[number])
+                self._windows[number] = spec._window(*size, seeds[number]), self._stored_shape(number)
 
-    def _stored_shape(self, number: int) -> tuple[int, int, int]:
+    def _stored_shape(self, number: int) -> _Shape:
         if (header := self.headers.get(number)) is None:
             return 0, 0, 0
         return header.height, header.width, self._shape[2] or header.channels
@@ -165,15 +167,17 @@ class _Work:
 
     def scratch(self, number: int) -> int:
         """The bytes of an image before it is resized."""
-        return math.prod(self._stored_shape(number)) * self._dtype.itemsize if number in self._windows else 0
+        return math.prod(self._windows[number][1]) * self._dtype.itemsize if number in self._windows else 0
 
     def decode(self, number: int) -> None:
         file, header, out = self._files[number], self.headers[number], self._out[number]
         try:
-            if (window := self._windows.get(number)) is None:
+            if number not in self._windows:
                 decode_file(file, header, out)
             else:
-                whole = np.empty(self._stored_shape(number), self._dtype)
+                window, shape = self._windows[number]
+                # It starts off a boundary, since libjpeg would write aligned rows past the CPU's cache.
+                whole = np.empty(math.prod(shape) + 1, self._dtype)[1:].reshape(shape)
                 decode_file(file, header, whole)
                 _kernel.resize(whole, *window, out)
         except BrokenImage as failure:

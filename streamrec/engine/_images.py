@@ -62,7 +62,8 @@ def with_pixels(fitted: Fitted, bundle: Bundle, options: Options, scheduler: Sch
 
 def _records_of_rows(fitted: Fitted, bundle: Bundle) -> NDArray[np.int64]:
     rows = len(next(iter(fitted.columns.values())))
-    return np.delete(np.arange(len(bundle)), rows_of(fitted.misfits))[:rows]
+    records = np.arange(len(bundle))
+    return (np.delete(records, rows_of(fitted.misfits)) if fitted.misfits else records)[:rows]
 
 
 def share(

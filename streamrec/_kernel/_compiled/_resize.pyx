@@ -4,11 +4,18 @@
 Bytes are blended in integers, by the CPU path's loops. Wider samples are blended as floats.
 """
 
+from cpython.buffer cimport PyBUF_C_CONTIGUOUS, PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from libc.math cimport ceilf, floorf
 from libc.stdint cimport INT32_MAX, int16_t, int32_t, uint8_t, uint16_t
+from libc.string cimport memset
 
+from ._bits cimport prefetch
 from ._cpu cimport BLEND_SLACK, PIXEL_WEIGHT_BITS, ROW_WEIGHT_BITS, cpu
+
+import numpy as np
+
+cdef tuple DTYPES = tuple(map(np.dtype, ("uint8", "uint16", "float32")))
 
 ctypedef fused Sample:
     uint16_t
@@ -73,7 +80,19 @@ cdef inline void store(const float* values, Sample* out, Py_ssize_t count) noexc
             out[i] = <Sample><int32_t>(values[i] + half)
 
 
-cdef int scale_bytes(const uint8_t[:, :, ::1] image, Window window, uint8_t[:, :, ::1] out) except -1:
+cdef inline const uint8_t* row_of(const Py_buffer* image, Window window, Py_ssize_t y) noexcept nogil:
+    """Where a row of the window starts."""
+    return <const uint8_t*>image.buf + (window.top + y) * image.strides[0] + window.left * image.strides[1]
+
+
+cdef inline void prefetch_row(const Py_buffer* image, Window window, Py_ssize_t y) noexcept nogil:
+    """The CPU does not foresee the jump from one row of the window to the next."""
+    cdef Py_ssize_t line
+    for line in range((window.width * image.strides[1] + 63 >> 6) + 1):
+        prefetch(row_of(image, window, y) + 64 * line)
+
+
+cdef int scale_bytes(const Py_buffer* image, Window window, Py_buffer* out) except -1:
     cdef Py_ssize_t new_height = out.shape[0], new_width = out.shape[1], channels = out.shape[2], x, y
     cdef Tap tap
     cdef int32_t* starts = <int32_t*>PyMem_Calloc(new_width + 1, sizeof(int32_t))
@@ -91,10 +110,15 @@ cdef int scale_bytes(const uint8_t[:, :, ::1] image, Window window, uint8_t[:, :
             for y in range(new_height):
                 tap = tap_of(y, window.height, new_height, 1)
                 cpu.blend_rows(
-                    &image[window.top + tap.low, window.left, 0], &image[window.top + tap.high, window.left, 0],
+                    row_of(image, window, tap.low), row_of(image, window, tap.high),
                     whole_weight(tap, ROW_WEIGHT_BITS), wide, window.width * channels,
                 )
-                cpu.blend_pixels(wide, starts, weights, new_width, channels, &out[y, 0, 0])
+                tap = tap_of(y + 2, window.height, new_height, 1)
+                prefetch_row(image, window, tap.low)
+                prefetch_row(image, window, tap.high)
+                cpu.blend_pixels(
+                    wide, starts, weights, new_width, channels, <uint8_t*>out.buf + y * new_width * channels
+                )
     finally:
         PyMem_Free(starts)
         PyMem_Free(weights)
@@ -102,7 +126,7 @@ cdef int scale_bytes(const uint8_t[:, :, ::1] image, Window window, uint8_t[:, :
     return 0
 
 
-cdef int scale(const Sample[:, :, ::1] image, Window window, Sample[:, :, ::1] out) except -1:
+cdef int scale(const Py_buffer* image, Window window, Py_buffer* out, Sample* pixels) except -1:
     cdef Py_ssize_t new_height = out.shape[0], new_width = out.shape[1], channels = out.shape[2], x, y
     cdef Tap rows
     cdef Tap* taps = <Tap*>PyMem_Calloc(new_width + 1, sizeof(Tap))
@@ -117,11 +141,11 @@ cdef int scale(const Sample[:, :, ::1] image, Window window, Sample[:, :, ::1] o
             for y in range(new_height):
                 rows = tap_of(y, window.height, new_height, 1)
                 blend_rows(
-                    &image[window.top + rows.low, window.left, 0], &image[window.top + rows.high, window.left, 0],
+                    <const Sample*>row_of(image, window, rows.low), <const Sample*>row_of(image, window, rows.high),
                     rows.weight, wide, window.width * channels,
                 )
                 blend_pixels(wide, taps, new_width, channels, narrow)
-                store(narrow, &out[y, 0, 0], new_width * channels)
+                store(narrow, pixels + y * new_width * channels, new_width * channels)
     finally:
         PyMem_Free(taps)
         PyMem_Free(wide)
@@ -129,18 +153,32 @@ cdef int scale(const Sample[:, :, ::1] image, Window window, Sample[:, :, ::1] o
     return 0
 
 
-def resize(image, Py_ssize_t top, Py_ssize_t left, Py_ssize_t height, Py_ssize_t width, bint flip, out):
-    cdef Window window = Window(top, left, height, width, flip)
-    cdef Py_ssize_t stored_height, stored_width, channels
-    stored_height, stored_width, channels = image.shape
+cdef int check(const Py_buffer* image, Window window, const Py_buffer* out) except -1:
     if (
-        min(top, left) < 0 or min(height, width) < 1 or height > stored_height - top or width > stored_width - left
-        or channels != out.shape[2] or not 0 < channels <= LANES or width > INT32_MAX // LANES
+        image.ndim != 3 or out.ndim != 3 or min(window.top, window.left) < 0 or min(window.height, window.width) < 1
+        or window.height > image.shape[0] - window.top or window.width > image.shape[1] - window.left
+        or image.shape[2] != out.shape[2] or not 0 < out.shape[2] <= LANES or window.width > INT32_MAX // LANES
     ):
         raise ValueError("the window must lie inside the image, and both arrays have the same 1 to 4 channels")
-    if out.itemsize == 1:
-        scale_bytes(image, window, out)
-    elif out.itemsize == 2:
-        scale[uint16_t](image, window, out)
-    else:
-        scale[float](image, window, out)
+    return 0
+
+
+def resize(image, Py_ssize_t top, Py_ssize_t left, Py_ssize_t height, Py_ssize_t width, bint flip, out):
+    cdef Window window = Window(top, left, height, width, flip)
+    cdef Py_buffer views[2]
+    if image.dtype != out.dtype or out.dtype not in DTYPES:
+        raise ValueError("both arrays must have the same dtype: uint8, uint16 or float32")
+    memset(views, 0, sizeof(views))
+    try:
+        PyObject_GetBuffer(image, &views[0], PyBUF_C_CONTIGUOUS)
+        PyObject_GetBuffer(out, &views[1], PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE)
+        check(&views[0], window, &views[1])
+        if views[1].itemsize == 1:
+            scale_bytes(&views[0], window, &views[1])
+        elif views[1].itemsize == 2:
+            scale(&views[0], window, &views[1], <uint16_t*>views[1].buf)
+        else:
+            scale(&views[0], window, &views[1], <float*>views[1].buf)
+    finally:
+        PyBuffer_Release(&views[0])
+        PyBuffer_Release(&views[1])
