@@ -17,13 +17,11 @@ from streamrec.engine._scheduler import Scheduler
 from streamrec.pipeline._cursor import Cursor
 from streamrec.pipeline._stream import Stream
 from streamrec.plan._epochs import EpochsPlan
-from streamrec.plan._follow import FollowPlan
 from streamrec.plan._listing import ListingPlan
 from streamrec.plan._merge import for_shard
 from streamrec.plan._plan import Bookmark, Plan
 from streamrec.plan._positions import DatasetState
 from streamrec.plan._shuffled import ShuffledPlan
-from streamrec.plan._tracked import TrackedPlan
 from streamrec.records._frames import Skip
 from streamrec.stages._deliver import StagesPlan
 from streamrec.stages._records import Records
@@ -70,7 +68,11 @@ def _plan_for(source: Source | Stage, options: Options, stats: Stats, is_tracked
         kind = EpochsPlan
     if isinstance(source, Source):
         source.stats = stats
-        kind = FollowPlan if options.follow else TrackedPlan if is_tracked else kind
+        if options.follow or is_tracked:  # Most programs need neither, and are spared their memory.
+            from streamrec.plan._follow import FollowPlan
+            from streamrec.plan._tracked import TrackedPlan
+
+            kind = FollowPlan if options.follow else TrackedPlan
         return kind(source, options, stats, resume)
     parts = [part for stage in source.stages() if isinstance(stage, Records) for part in stage.parts]
     files = options.make_source([part.entry for part in parts])

@@ -111,13 +111,13 @@ cdef void shrink_to(Py_ssize_t size) noexcept nogil:
 
 
 cdef void drop_outgrown(Py_ssize_t size) noexcept nogil:
-    """Before a large block is made, give up as many bytes in blocks of half its size or more, which proved too small.
+    """Before a large block is made, give up as many bytes in blocks of a quarter its size or more, which proved too small.
 
     Otherwise each size would keep its own peak. Only a larger block ever replaces one, so this comes to an end.
     """
     cdef Shelf* shelf = visit_shelf(size) - 1
     cdef Py_ssize_t left = size
-    for _ in range(4):
+    for _ in range(8):
         while shelf.top != NULL and left > size // 4:
             left -= shelf.block_size
             return_pages(pop_block(shelf), shelf.block_size)
