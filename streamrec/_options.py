@@ -44,6 +44,7 @@ AfterCommit = Literal["keep", "delete", "move"]
 Scope = Literal["read", "batch", "repeat", "ingest"]
 
 _MIB = 1 << 20
+USUAL_BUFFER_SIZE = 4 * _MIB
 
 
 @dataclass(frozen=True)
@@ -373,7 +374,7 @@ class Options:
         self.shard = self.shard or (0, 1)
         self.stats = self.stats or Stats()
         self.workers = self.workers or usable_cores()
-        self.buffer_size = self.buffer_size or min(4 * _MIB, max(self.memory_limit // 32, 1 << 14))
+        self.buffer_size = self.buffer_size or min(USUAL_BUFFER_SIZE, max(self.memory_limit // 32, 1 << 14))
         if self.retain is None:  # A writer may only be pausing.
             self.retain = 600.0 if self.files == "growing" else 0.0
         if self.after_commit == "move" and self.move_to is None:

@@ -40,7 +40,7 @@ class Pace:
         self._scheduler = scheduler
         self._largest_load = options.buffer_size
         self._smallest_load = scheduler.load_size
-        self._most_bytes = min(scheduler.result_limit // (options.workers + 2), scheduler.result_size)
+        self._most_bytes = min(scheduler.result_limit // (scheduler.shares + 2), scheduler.result_size)
         self._task_seconds = TASK_SECONDS * scheduler.task_scale
         # A few records may decode to a great deal, so few tasks start until one has shown how much. A user's
         # function may take long, though, and the other workers should not idle meanwhile.
@@ -75,6 +75,7 @@ class Pace:
         if not rows:
             return
         scheduler = self._scheduler
+        is_starved = scheduler.consumer_has_waited and self._row_bytes is not None  # Not only at the start.
         self._row_bytes, self._growth = decoded / rows, decoded / nbytes
         self._seconds_a_byte = seconds / nbytes
         # Loads only double and halve, since buffers of the same few sizes can be used again.
@@ -83,7 +84,7 @@ class Pace:
         fitting = min(self._most_bytes / max(self._growth, 0.5), in_time)
         if size > 2 * fitting and size > self._smallest_load:
             scheduler.load_size = size // 2
-        elif size * 1.5 <= fitting and size * 2 <= self._largest_load and scheduler.consumer_has_waited:
+        elif size * 1.5 <= fitting and size * 2 <= self._largest_load and is_starved:
             scheduler.load_size = size * 2  # A slow consumer gains nothing from a longer queue.
         scheduler.consumer_has_waited = False
 

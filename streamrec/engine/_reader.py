@@ -82,7 +82,8 @@ class Queue:
             held = self.held if reader.in_order else reader.held
             return not held or held + nbytes <= reader.depth
         if ahead:
-            return reader.held + nbytes <= reader.limit - reader.depth - reader.window.extra
+            kept_free = max(reader.depth - reader.queues[0].held, 0)  # For the current queue.
+            return reader.held + nbytes <= reader.limit - kept_free - reader.window.extra
         return reader.held + nbytes <= reader.depth and self._is_next
 
     async def reserve(self, nbytes: int, *, ahead: bool = False, hold: bool = True) -> None:
@@ -183,9 +184,11 @@ class Reader:
 
     @property
     def depth(self) -> int:
+        """A load for each worker. However many they are, half of the limit is left for reading ahead."""
         if self.options.shuffle:
             return self.limit
-        return min((self.options.workers + 1) * self.scheduler.load_size, self.limit)
+        size = self.scheduler.load_size
+        return min((self.options.workers + 1) * size, max(self.limit // 2, 3 * size), self.limit)
 
     def reads_ahead(self, queue: Queue, *, is_lent: bool) -> bool:
         """Whether a split that is read in steps should take them before its turn.
@@ -289,7 +292,7 @@ class Reader:
     def _groups_of_blocks(self, blocks: Blocks) -> Iterator[tuple[str, _Read]]:
         """Each fills a buffer, or two where that leaves enough loads. The next window reuses the buffers."""
         size = min(self.options.buffer_size, self.depth // 2)
-        if 2 * size * _LOADS_A_WORKER * self.options.workers <= self.depth:
+        if 2 * size * _LOADS_A_WORKER * self.scheduler.shares <= self.depth:
             size += size * 31 // 32  # The frame that does not fit into the first buffer goes into the second.
         for part in blocks.parts(size, _MOST_GROUPED):
             ranges = part.plain_ranges() if self.options.compression in ("auto", PLAIN) else None

@@ -32,7 +32,7 @@ from typing import Any, Generic, TypeVar
 import anyio
 from anyio.abc import TaskGroup
 
-from streamrec._options import Options
+from streamrec._options import USUAL_BUFFER_SIZE, Options
 from streamrec._stats import StageName, Stats
 from streamrec._threads import compute_pool, user_code_pool
 from streamrec.storage._files import Descriptor
@@ -53,7 +53,8 @@ _GRACE_SECONDS = 0.5
 _FIRST_LOAD = 2 << 20
 # Larger results would push what the next task needs out of the CPU's cache.
 _USUAL_RESULT_BYTES = 6 << 20
-_USUAL_BUFFER = 4 << 20
+# The GIL cannot feed more workers than this with quick tasks, and smaller ones would need it more often.
+_MOST_SHARES = 8
 
 
 class Condition:
@@ -105,8 +106,9 @@ class Scheduler:
         self.unflushed = 0  # Records that the last FLUSH left waiting, since only full batches are wanted.
         self.result_limit = options.memory_limit // 4
         # A larger `buffer_size` asks for larger tasks of every kind, which need the GIL less often.
-        self.task_scale = max(1.0, options.buffer_size / _USUAL_BUFFER)
+        self.task_scale = max(1.0, options.buffer_size / USUAL_BUFFER_SIZE)
         self.result_size = int(_USUAL_RESULT_BYTES * self.task_scale)
+        self.shares = min(options.workers, _MOST_SHARES)  # Tasks are sized as if for so many workers.
         # Users' functions take uneven times, so a longer queue keeps the workers busy.
         self.depth = 2 * options.workers + 1 if runs_user_code else options.workers + 2
         self.consumer_has_waited = False
@@ -157,11 +159,18 @@ class Scheduler:
         return task
 
     async def in_order(
-        self, stage: StageName, priority: int, calls: AsyncIterator[tuple[Callable[[], _T], int]]
+        self,
+        stage: StageName,
+        priority: int,
+        calls: AsyncIterator[tuple[Callable[[], _T], int]],
+        *,
+        is_first: bool = False,
     ) -> AsyncIterator[Task[_T]]:
         """Run calls on several workers, and give their finished tasks in order.
 
-        Each call comes with the bytes that its result is expected to hold.
+        Each call comes with the bytes that its result is expected to hold. The first such step of a read
+        leaves its next input unread until there is room for a like result. A later one must not wait for
+        that, since taking its input is what frees the room of the step before.
         """
         pending: deque[tuple[Task[_T], int]] = deque()
         arrived = Condition(self)
@@ -175,7 +184,7 @@ class Scheduler:
                     pending.append((self.run(stage, priority, call), nbytes))
                     del call  # Its input is freed as soon as it has run.
                     arrived.notify()
-                    while not self._has_room(len(pending), 0):  # Until then, the next input counts as unread.
+                    while not self._has_room(len(pending), nbytes if is_first else 0):
                         await self._room
             finally:
                 arrived.notify()

@@ -215,8 +215,8 @@ class SplitReader:
                 while asked < stop and (not loads or queue.has_room(self._scheduler.load_size)):
                     if not loads:
                         await queue.reserve(self._scheduler.load_size, hold=False)
-                    # An eighth of the load's buffer is for the frame that runs over the range's end.
-                    end = min(file.range_end(asked + self._scheduler.load_size * 7 // 8 + 1), stop)
+                    # The rest of the load's buffer is for the frame that runs over the range's end.
+                    end = min(file.range_end(asked + self._scheduler.load_size * 15 // 16 + 1), stop)
                     queue.hold(end - asked)
                     loads.append(
                         (self._reader.load(queue, stage, file.load, asked, end, bool(loads)), asked, end)

@@ -130,7 +130,7 @@ async def decode(
             del cut  # This coroutine must not keep the payloads alive while it waits for the next.
             yield waiting.pop()
 
-    async for task in scheduler.in_order("decode", DECODING, calls()):
+    async for task in scheduler.in_order("decode", DECODING, calls(), is_first=True):
         results, rows, nbytes = await task
         pace.is_erratic = decoding.has_made_pixels  # Files of one size may hold any number of pixels.
         pace.learn(rows, nbytes, sum([decoded.nbytes for decoded in results]), task.seconds)

@@ -13,6 +13,10 @@ import pytest
 
 import streamrec as sr
 from streamrec import _kernel
+from streamrec._options import Options
+from streamrec.engine._cut import Pace
+from streamrec.engine._scheduler import Scheduler
+from streamrec.records._reader import FrameReader
 from tests.support.frames import flip, frames
 
 NUMBER = {"n": sr.Fixed("int64")}
@@ -201,6 +205,34 @@ def test_large_batches_keep_to_the_limit_with_many_workers(tmp_path, monkeypatch
             taken += batch.num_rows
             most_ahead = max(most_ahead, 100 * len(decoded) - taken)
     assert taken == 6000 and most_ahead <= 700
+
+
+@pytest.mark.parametrize("workers", [2, 96])
+def test_the_next_gzip_file_inflates_while_the_first_is_read(tmp_path, monkeypatch, workers):
+    contents = frames([bytes(1000)] * 8000)
+    write_all(tmp_path, [gzip.compress(contents, 0)] * 2)
+    second, read, overtaken = str(sorted(tmp_path.iterdir())[1]), FrameReader.read, threading.Event()
+
+    def watched(reader, size):
+        if reader.path == second and reader.position.offset > 1 << 19:
+            overtaken.set()
+        return read(reader, size)
+
+    monkeypatch.setattr(FrameReader, "read", watched)
+    options = {"batch_size": 10, "workers": workers, "memory_limit": 4 << 20, "buffer_size": 1 << 16}
+    with sr.read_batches(tmp_path, sr.Payloads(), max_open_files=2, **options) as stream:
+        assert overtaken.wait(30)
+        assert sum(batch.num_rows for batch in stream) == 16_000
+
+
+def test_tasks_are_no_smaller_on_a_machine_with_many_cores():
+    def batches_a_task(workers):
+        options = Options(workers=workers)
+        pace = Pace(Scheduler(options, sr.Stats(), runs_user_code=False), options, runs_user_code=False)
+        pace.learn(rows=1000, nbytes=100_000, decoded=100_000, seconds=1e-5)
+        return pace.batches_a_task(100, 100_000, 10_000_000)
+
+    assert batches_a_task(96) == batches_a_task(2) == 64
 
 
 def test_a_job_that_fails_ends_the_stream_at_a_cursor_that_resumes(tmp_path, monkeypatch):
