@@ -62,9 +62,7 @@ class Accepted(NamedTuple):
 
 class Acceptor:
     def __init__(self, scheduler: Scheduler, plan: Plan, decoding: Decoding | None) -> None:
-        self.abandoned: set[tuple[int, int]] = (
-            set()
-        )  # The keys of quarantined splits, whose readers can stop.
+        self.abandoned: set[tuple[int, int]] = set()  # The keys of splits whose readers can stop.
         self._scheduler = scheduler
         self._plan = plan
         self._options = plan.options
@@ -150,7 +148,7 @@ class Acceptor:
             if rows := len(step.rows):
                 trail.firsts.append(count)
                 trail.steps.append((step, plan.state, self._passed, nbytes))
-                count, nbytes = count + rows, nbytes + step.nbytes(rows)
+                count, nbytes = count + rows, nbytes + step.size
             if step.skip:
                 self._errors += 1
                 trail.skips.append((count, step.skip))

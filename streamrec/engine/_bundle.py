@@ -35,6 +35,8 @@ class Step(Protocol):
     @property
     def rows(self) -> range: ...
     @property
+    def size(self) -> int: ...
+    @property
     def passed(self) -> int: ...
     @property
     def skip(self) -> Skip | None: ...
@@ -83,7 +85,7 @@ class Bundle:
     @property
     def nbytes(self) -> int:
         """The size of the records' frames."""
-        return sum([step.nbytes(len(step.rows)) for step in self.progress])
+        return sum([step.size for step in self.progress])
 
     @property
     def cost(self) -> int:

@@ -33,7 +33,7 @@ from streamrec.records._codecs import PLAIN
 from streamrec.records._reader import FrameReader
 from streamrec.storage._entry import Entry
 from streamrec.storage._files import FileSystems
-from streamrec.storage._input import Input, Window, open_input
+from streamrec.storage._input import FetchBudget, Input, open_input
 from streamrec.storage._retry import Calls
 
 _T = TypeVar("_T")
@@ -83,7 +83,7 @@ class Queue:
             return not held or held + nbytes <= reader.depth
         if ahead:
             kept_free = max(reader.depth - reader.queues[0].held, 0)  # For the current queue.
-            return reader.held + nbytes <= reader.limit - kept_free - reader.window.extra
+            return reader.held + nbytes <= reader.limit - kept_free - reader.budget.extra
         return reader.held + nbytes <= reader.depth and self._is_next
 
     async def reserve(self, nbytes: int, *, ahead: bool = False, hold: bool = True) -> None:
@@ -164,8 +164,8 @@ class Reader:
         self.limit = self._limit(2)  # The bytes that all queues may hold.
         self._most_open = max(1, round(options.max_open_files * share))
         self._open = 0
-        self.window = Window(options.read_ahead)
-        self._has_window = self.in_order and not options.shuffle
+        self.budget = FetchBudget(options.read_ahead)
+        self.shares_budget = self.in_order and not options.shuffle
         self._alarm_at = 0.0
         self._launcher = scheduler.spawn(self._launch())
 
@@ -190,16 +190,9 @@ class Reader:
         size = self.scheduler.load_size
         return min((self.options.workers + 1) * size, max(self.limit // 2, 3 * size), self.limit)
 
-    def reads_ahead(self, queue: Queue, *, is_lent: bool) -> bool:
-        """Whether a split that is read in steps should take them before its turn.
-
-        A large one whose frames are lent by its input would only move them to its queue, and fetch more in
-        small requests. So the queues' memory lets the input that is waited for keep more requests in flight.
-        """
-        waits = is_lent and self._has_window
-        if queue.is_current:
-            self.window.extra = max(self.limit - self.depth - self.held, 0) * 3 // 4 if waits else 0
-        return not waits
+    def spare_memory(self) -> int:
+        """What the queues can do without, while the current one gets its frames lent by its input."""
+        return max(self.limit - self.depth - self.held, 0) * 3 // 4
 
     async def bundles(self) -> AsyncIterator[Bundle]:
         """The bundles, and a FLUSH when there is none by the scheduler's `flush_at`."""
@@ -373,7 +366,7 @@ class Reader:
             read_ahead=read_ahead,
             tasks=self.scheduler.tasks,
             fresh=fresh,
-            window=self.window if self._has_window else None,
+            budget=self.budget if self.shares_budget else None,
         )
         self.scheduler.open_files.add(source)
         return source

@@ -230,9 +230,8 @@ class SplitReader:
                     queue, loading, file.load, start, end, start != wanted
                 )
                 if wanted < end and start != wanted and (not loaded or loaded[0].start != wanted):
-                    loading = self._reader.load(
-                        queue, stage, file.load, wanted, end, False
-                    )  # The guess was wrong.
+                    # The guess was wrong.
+                    loading = self._reader.load(queue, stage, file.load, wanted, end, False)
                     loaded, status = await self._reader.loaded(queue, loading, file.load, wanted, end, False)
                 if status != file.status:
                     await self._scheduler.run("storage", queue.priority, file.check, self._place)
@@ -277,9 +276,7 @@ class SplitReader:
             self._place.offset and not split.is_appended and self._next_ranges in (0, math.inf)
         ):
             await self._find_index()
-        await self._queue.reserve(
-            0, ahead=True
-        )  # No file is opened while there is no room for what it holds.
+        await self._queue.reserve(0, ahead=True)  # No file is opened while there is no room for its bytes.
         fresh = NO_BYTES if self._suspect is None else self._doubted
         source = await self._scheduler.on_loop(reader.open_input, split, fresh)
         try:
@@ -328,15 +325,20 @@ class SplitReader:
 
     async def _step(self, frames: FrameReader, source: Input) -> _Item:
         """Call the frame reader on a worker until it has something to say."""
-        scheduler, queue, split = self._scheduler, self._queue, self._split
+        reader, scheduler, queue, split = self._reader, self._scheduler, self._queue, self._split
         while True:
             # A window keeps every buffer that it has a record of, so a track's share of it comes in several.
             share = queue.depth // _LOADS_A_WINDOW + 1 if self._options.shuffle else queue.depth
             size = min(scheduler.load_size, self._options.buffer_size, share)
             reserved = max(size, frames.pending_size)
             is_compressed = frames.codec not in (PLAIN, None)
+            # Before its turn, a large file whose frames are lent would only move them to its queue, and fetch
+            # more in small requests. The memory is better spent on the requests of the file that is awaited.
             is_lent = frames.codec == PLAIN and source.lends and (split.size or 0) > queue.depth
-            await queue.reserve(reserved, ahead=self._reader.reads_ahead(queue, is_lent=is_lent))
+            waits = is_lent and reader.shares_budget
+            if queue.is_current:
+                reader.budget.extra = reader.spare_memory() if waits else 0
+            await queue.reserve(reserved, ahead=not waits)
             priority = URGENT if is_compressed and queue.is_current else queue.priority
             if not self._must_walk:
                 call = lambda: frames.read(size)  # noqa: B023, E731
@@ -350,10 +352,8 @@ class SplitReader:
                 item = await scheduler.run("inflate" if is_compressed else "storage", priority, call)
             except (DataLossError, LimitError) as error:
                 item = error
-            finally:
-                queue.release(
-                    reserved
-                )  # A file that waits for storage must not keep others waiting for memory.
+            finally:  # A file that waits for storage must not keep others waiting for memory.
+                queue.release(reserved)
             self._count_stored(source.position)
             if item is not Signal.AGAIN and item is not Signal.INPUT:
                 return item
@@ -361,7 +361,7 @@ class SplitReader:
             if self._must_walk and self._place.offset < split.start <= frames.position.offset:
                 return Signal.REACHED
             if item is Signal.INPUT:
-                self._reader.note_fetching()
+                reader.note_fetching()
                 try:
                     await scheduler.on_loop(source.fill)
                 except DataLossError as error:  # An input that unpacks a container cannot go on.

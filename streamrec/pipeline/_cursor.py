@@ -80,10 +80,8 @@ class Cursor:
                     f"version {_VERSION}: upgrade streamrec"
                 )
             identity, kind = stored(fields["read"], dict), _KINDS[fields["kind"]]
-            if kind is ListingState and identity.get(
-                "shuffle"
-            ):  # Version 1 had no kind of its own for these.
-                kind = ShuffleState
+            if kind is ListingState and identity.get("shuffle"):
+                kind = ShuffleState  # Version 1 had no kind of its own for these.
             state = kind.from_json({**fields, "attached": blocks}, base and base._bookmark.state)
             return Cursor(
                 Bookmark(identity, state, stored_count(fields["records"]), stored_count(fields["passed"]))

@@ -89,7 +89,7 @@ class Progress:
     before: Place = Place()  # noqa: RUF009
     footers: Footers = field(default_factory=lambda: _NO_FOOTERS)
     digests: NDArray[np.uint64] | None = None  # Of a tracked file: its digest after each frame.
-    size: int | None = None  # Of the rows' frames, where that was at hand.
+    size: int = 0  # Of the rows' frames.
     passed: int = 0  # Records left out by `skip=`.
     skip: Skip | None = None
     ending: Ending | None = None
@@ -101,9 +101,7 @@ class Progress:
         rows = range((split.phase - before.records) % split.stride, count, split.stride)
         digests = np.cumsum(digest_terms(footers)) + np.uint64(before.digest) if split.is_tracked else None
         progress = cls(split, before, rows, before, footers, digests)
-        progress.place = progress._after_frame(count - 1)
-        if split.stride == 1:
-            progress.size = progress.place.offset - before.offset
+        progress.place, progress.size = progress._after_frame(count - 1), progress._size_of(rows)
         return progress
 
     @property
@@ -130,18 +128,20 @@ class Progress:
         """Some of the rows. The part that has the last row also has what follows that row."""
         rows, is_last = self.rows[start:stop], stop >= len(self.rows)
         place, ending = (self.place, self.ending) if is_last else (self.place_after(stop - 1), None)
-        size = place.offset - self._frame_start(rows.start) if rows and rows.step == 1 else None
+        size = self._size_of(rows)
         return Progress(self.split, place, rows, self.before, self.footers, self.digests, size, ending=ending)
 
     def nbytes(self, count: int) -> int:
         """The size of the frames of the first `count` rows."""
-        rows = self.rows
-        if self.size is not None and count == len(rows):
-            return self.size
+        return self.size if count == len(self.rows) else self._size_of(self.rows[:count])
+
+    def _size_of(self, rows: range) -> int:
+        if not rows:
+            return 0
+        start = self._frame_start(rows.start)
         if rows.step == 1:
-            return self._frame_start(rows.start + count) - self._frame_start(rows.start) if count else 0
-        frames = np.array(rows[:count], np.int64)
-        return int((self.footers[frames, 0] - self.offsets()[:count]).sum())
+            return self._frame_start(rows.stop) - start
+        return int(np.diff(self.footers[rows.start : rows.stop, 0], prepend=start)[:: rows.step].sum())
 
     def offsets(self) -> NDArray[np.int64]:
         """Where each row's frame starts in its file."""

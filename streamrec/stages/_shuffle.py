@@ -91,6 +91,10 @@ class Draw:
     def epoch(self) -> int:
         return self.window.run(0).epoch
 
+    @property
+    def size(self) -> int:
+        return self.nbytes(len(self.rows))
+
     def place_after(self, row: int) -> ShuffleState:
         return self.cut(row, row + 1).place
 

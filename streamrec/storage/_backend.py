@@ -10,7 +10,7 @@ from typing import TypedDict
 
 from anyio.abc import TaskGroup
 
-from streamrec.storage._buffered import Input, Window
+from streamrec.storage._buffered import FetchBudget, Input
 from streamrec.storage._entry import Entry
 from streamrec.storage._random import RandomFile
 from streamrec.storage._retry import Policy
@@ -23,7 +23,7 @@ class Buffering(TypedDict):
     buffer_size: int
     read_ahead: int
     tasks: TaskGroup
-    window: Window | None
+    budget: FetchBudget | None
 
 
 class Backend(ABC):

@@ -81,7 +81,7 @@ class BytesInput(Input):
         pass
 
 
-class Window:
+class FetchBudget:
     """One bound on read-ahead for files that are consumed in the order they were opened.
 
     With an even split, the file that is waited for would get a sliver, and the others would sit on the rest.
@@ -112,9 +112,9 @@ class ReadAhead(Input):
     The task starts at the first `fill`. Its error is raised by `fill` once the bytes before it are taken.
     """
 
-    def __init__(self, *, read_ahead: int, tasks: TaskGroup, window: Window | None = None) -> None:
+    def __init__(self, *, read_ahead: int, tasks: TaskGroup, budget: FetchBudget | None = None) -> None:
         self._share = read_ahead
-        self._window = window
+        self._budget = budget
         self._tasks = tasks
         self._loop = asyncio.get_running_loop()
         self._lock = threading.Lock()
@@ -128,12 +128,12 @@ class ReadAhead(Input):
         self._arrived = asyncio.Event()
         self._freed = asyncio.Event()
         self._awaited_room = 0
-        if window:
-            window.inputs += (self,)
+        if budget:
+            budget.inputs += (self,)
 
     @property
     def _read_ahead(self) -> int:
-        return max(self._window.allowance(self, self._share) if self._window else self._share, 2)
+        return max(self._budget.allowance(self, self._share) if self._budget else self._share, 2)
 
     @abstractmethod
     async def _fetch(self) -> None:
@@ -190,7 +190,7 @@ class ReadAhead(Input):
                 self._end = None
 
     def _offer_room(self) -> None:
-        for file in self._window.inputs if self._window else (self,):
+        for file in self._budget.inputs if self._budget else (self,):
             if file._awaited_room:
                 file._wake_if_room()
 
@@ -297,8 +297,8 @@ class ReadAhead(Input):
             self._scope.cancel()
         self._freed.set()
         self._arrived.set()
-        if self._window:
-            self._window.inputs = tuple(file for file in self._window.inputs if file is not self)
+        if self._budget:
+            self._budget.inputs = tuple(file for file in self._budget.inputs if file is not self)
             self._offer_room()
 
 
@@ -312,9 +312,9 @@ class ForwardReader(ReadAhead):
         buffer_size: int,
         read_ahead: int,
         tasks: TaskGroup,
-        window: Window | None = None,
+        budget: FetchBudget | None = None,
     ) -> None:
-        super().__init__(read_ahead=read_ahead, tasks=tasks, window=window)
+        super().__init__(read_ahead=read_ahead, tasks=tasks, budget=budget)
         self._policy = policy
         self._first = buffer_size
 

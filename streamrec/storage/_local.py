@@ -12,7 +12,7 @@ from anyio.abc import TaskGroup
 
 from streamrec import _kernel
 from streamrec._threads import io_pool
-from streamrec.storage._buffered import Buffer, ForwardReader, Window
+from streamrec.storage._buffered import Buffer, FetchBudget, ForwardReader
 from streamrec.storage._entry import Entry
 from streamrec.storage._files import Descriptor, FileSystems, Witness
 from streamrec.storage._page_cache import drop
@@ -34,9 +34,9 @@ class LocalInput(ForwardReader):
         buffer_size: int,
         read_ahead: int,
         tasks: TaskGroup,
-        window: Window | None,
+        budget: FetchBudget | None,
     ) -> None:
-        super().__init__(policy, buffer_size=buffer_size, read_ahead=read_ahead, tasks=tasks, window=window)
+        super().__init__(policy, buffer_size=buffer_size, read_ahead=read_ahead, tasks=tasks, budget=budget)
         assert entry.location
         self._path = entry.location
         self._is_local = FileSystems().is_local(entry)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from anyio.abc import TaskGroup
 
-from streamrec.storage._buffered import Buffer, ReadAhead, Window
+from streamrec.storage._buffered import Buffer, FetchBudget, ReadAhead
 from streamrec.storage._random import RandomFile
 from streamrec.storage._retry import Calls, FileChanged, Policy, retrying
 
@@ -101,9 +101,9 @@ class RangesInput(ReadAhead):
         buffer_size: int,
         read_ahead: int,
         tasks: TaskGroup,
-        window: Window | None,
+        budget: FetchBudget | None,
     ) -> None:
-        super().__init__(read_ahead=read_ahead, tasks=tasks, window=window)
+        super().__init__(read_ahead=read_ahead, tasks=tasks, budget=budget)
         self.size = size
         self._ranges = ranges
         self._policy = policy

@@ -17,7 +17,7 @@ import pytest
 from streamrec._threads import io_pool
 from streamrec.discovery._source import Source
 from streamrec.storage._buffered import ReadAhead
-from streamrec.storage._input import FileChanged, Window, open_input
+from streamrec.storage._input import FetchBudget, FileChanged, open_input
 from streamrec.storage._retry import MAX_HUNG_PER_FILE, Calls, Policy
 from tests.support.storage import opened, read, until, write_files
 
@@ -288,15 +288,15 @@ async def test_a_fifo_by_path(tmp_path):
         assert (await read(file), file.seekable) == (DATA, False)
 
 
-async def test_a_window_goes_to_the_files_in_order(tmp_path, mount):
+async def test_a_fetch_budget_goes_to_the_files_in_order(tmp_path, mount):
     def ahead(index):
         ends = (offset + size for name, offset, size in mount.reads if name == entries[index].path)
         return min(max(ends), len(DATA)) - files[index].position
 
     write_files(tmp_path, "abcd", DATA)
-    entries, window = await Source(tmp_path).list(Policy()), Window(160_000)
+    entries, budget = await Source(tmp_path).list(Policy()), FetchBudget(160_000)
     async with anyio.create_task_group() as tasks:
-        options = {"buffer_size": 4096, "read_ahead": 40_000, "tasks": tasks, "window": window}
+        options = {"buffer_size": 4096, "read_ahead": 40_000, "tasks": tasks, "budget": budget}
         files = [await open_input(entry, Policy(), **options) for entry in entries]
         for file in files:
             await file.fill()
@@ -309,4 +309,4 @@ async def test_a_window_goes_to_the_files_in_order(tmp_path, mount):
         for file in files[:0:-1]:  # Out of order they are slower, and never stuck.
             assert await read(file) == DATA
             await file.aclose()
-    assert not window.inputs
+    assert not budget.inputs
