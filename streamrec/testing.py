@@ -12,10 +12,10 @@ import anyio
 import numpy as np
 from numpy.typing import NDArray
 
+from streamrec import Batch, Cursor, Sink, SinkContext
 from streamrec._checks import boolean
-from streamrec.decode._batch import Batch
-from streamrec.ingestion._sink import Sink, SinkContext, as_sink
-from streamrec.pipeline._cursor import Cursor, sequence_cursor
+from streamrec.ingestion._sink import as_sink
+from streamrec.pipeline._cursor import sequence_cursor
 
 __all__ = ["check_sink"]
 

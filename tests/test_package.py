@@ -106,6 +106,15 @@ def test_every_required_package_is_imported():
     assert names - {name.partition(".")[0] for name in imported} == set()
 
 
+@pytest.mark.parametrize("client", ["cli", "daemon", "torch", "grain", "ray"])
+def test_clients_know_nothing_of_how_a_read_or_a_commit_works(client):
+    """They may share the table of options, and helpers for paths and formats."""
+    names = {name for path in PACKAGE.glob(f"{client}/*.py") for name in imported_names(path)}
+    inner = [name.split(".") for name in names if name.startswith("streamrec.") and name.count(".") > 1]
+    assert [name for name in inner if name[1] in ("engine", "stages", "plan", "commit")] == []
+    assert [name for name in inner if name[1] != client and name[-1] in sr.__all__] == []
+
+
 def test_the_daemon_does_not_import_the_command_line():
     names = [name for path in PACKAGE.glob("daemon/*.py") for name in imported_names(path)]
     assert [name for name in names if name.startswith(("streamrec.cli", "typer"))] == []

@@ -18,6 +18,7 @@ from streamrec.decode._decoder import Misfit
 from streamrec.decode._pixels import Origins, decode_images, with_origins
 from streamrec.pipeline._dataset import Dataset
 from streamrec.plan._parts import Part
+from streamrec.plan._seeds import batch_seed
 from streamrec.records._record_file import RecordFile
 from streamrec.stages._map import Map
 from streamrec.stages._records import Records
@@ -102,3 +103,8 @@ def _opened(part: Part, options: dict[str, Any]) -> tuple[RecordFile, int]:
             reason = f"the file has {len(file)} records, and the dataset expects {part.entry.records}"
             raise DataLossError(reason, path=file.path)
         return copy.copy(file), (len(file) if part.stop is None else part.stop) - part.first
+
+
+def seeds_of_row(number: int, count: int) -> NDArray[np.uint64]:
+    """Seeds that depend on a row's number alone."""
+    return np.full(count, batch_seed(0, number), np.uint64)

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import streamrec
+from streamrec import Bytes
 from streamrec._options import Options
 from streamrec.cli._output import WRONG_CALL, counted, fail
 from streamrec.cli._progress import progress_bar, reading_progress
-from streamrec.decode._bytes import Bytes
 from streamrec.pipeline._payloads import PayloadStream
 from streamrec.records._detect import PROBE_SIZE, UNKNOWN, sniff_whole
 from streamrec.shards._shuffle import Shuffle

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from streamrec._errors import Error
+from streamrec import Error
 from streamrec.cli._json import json_line
 from streamrec.cli._options import reaches_urls, size_option
 from streamrec.cli._output import WRONG_CALL, JsonFlag, emit_bytes, emit_text, fail, note, table_lines

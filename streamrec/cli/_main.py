@@ -14,7 +14,7 @@ import typer
 from typer.core import TyperGroup
 
 import streamrec
-from streamrec._errors import Error, MissingExtraError
+from streamrec import Error, MissingExtraError
 from streamrec.cli._output import BAD_DATA, WRONG_CALL, describe_error, emit, fail, flush, note
 
 # A command's module is imported only when it runs, or for the help page.

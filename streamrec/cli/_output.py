@@ -13,7 +13,8 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from streamrec._errors import Error, LimitError, printable
+from streamrec import Error, LimitError
+from streamrec._errors import printable
 from streamrec.cli._json import json_line, jsonable
 
 BAD_DATA = 1

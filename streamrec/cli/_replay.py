@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,9 +13,6 @@ from streamrec.cli._ingest import run_job
 from streamrec.cli._options import SchemaFlag, decoder_from, reaches_urls
 from streamrec.cli._output import WRONG_CALL, JsonFlag, counted, describe_error, emit, emit_json, fail, note
 from streamrec.cli._serve import listing_problems
-
-_CODECS = {"gz": "gzip", "zz": "zlib", "zst": "zstd"}
-_WRITER = re.compile(r"(?:.*/writer-(?P<name>[a-z][\w-]*)?\.?(?:(?P<index>[0-9]+)-of-(?P<count>[0-9]+))?)?")
 
 _Job = tuple[Any, Any, dict[str, Any]]  # The sink, the decoder and the options.
 
@@ -76,38 +72,9 @@ def _from_config(path: Path, name: str | None) -> _Job:
 
 def _from_destination(dest: str, schema: str | None) -> _Job:
     """The job that wrote `dest`, as its commit log describes it."""
-    from streamrec.commit._commit_log_reader import load, writers
-    from streamrec.commit._destination import open_destination
     from streamrec.decode._schema import decoder_from_json
-    from streamrec.sinks._by_name import FORMATS, built_in_sink
+    from streamrec.sinks._past_jobs import past_job
 
-    destination = open_destination(dest)
-    state = load(destination, with_cursor=False).state
-    if not state.entries:
-        logs = ", ".join(destination.path_of(destination.in_log(name)) for name in writers(destination))
-        fail(f"{destination.path}: " + (f"name one writer's log: {logs}" if logs else "it has no commit"))
-    part_format, _, ending = state.format.partition(".")
-    if (
-        part_format not in FORMATS
-        or state.source.get("has_transform")
-        or state.schema.get("decoder") == "function"
-    ):
-        reason = (
-            "its job has code of its own. Name the daemon's config, or call ingest with streamrec.Replay()"
-        )
-        fail(f"{destination.path}: {reason}", WRONG_CALL)
-    writer = _WRITER.match(destination.log_folder)
-    assert writer is not None
-    sink = built_in_sink(
-        part_format,
-        destination.location,
-        _CODECS.get(ending),
-        partition_by=state.layout.get("partition_by"),
-        writer=writer["name"],
-    )
-    options = {
-        "on_error": "dead_letter",
-        "provenance": "_offset" in state.columns,
-        "shard": (int(writer["index"]), int(writer["count"])) if writer["count"] else None,
-    }
-    return sink, decoder_from(schema, None) if schema else decoder_from_json(dict(state.schema)), options
+    sink, stored, options = past_job(dest)
+    decoder = decoder_from(schema, None) if schema else decoder_from_json(dict(stored))
+    return sink, decoder, {**options, "on_error": "dead_letter"}

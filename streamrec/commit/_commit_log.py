@@ -32,7 +32,7 @@ from streamrec.pipeline._cursor import Cursor
 from streamrec.storage._urls import is_url
 
 _logger = logging.getLogger("streamrec")
-NEW_DESTINATIONS = logging.getLogger("streamrec.destinations")
+_new_destinations = logging.getLogger("streamrec.destinations")
 
 SNAPSHOT_EVERY = 32
 _VANISHED = "this job's last commit is not in the log; is the destination still mounted?"
@@ -235,7 +235,7 @@ class CommitLog:
             self.state = state
         elif not self._was_open:
             path = printable(destination.path_of(destination.log_folder))
-            NEW_DESTINATIONS.info("%s has no commit: this is a new destination", path)
+            _new_destinations.info("%s has no commit: this is a new destination", path)
 
     def _recover(self, spools: set[str]) -> None:
         """Finish the last commit, or call it off if it was a direct upload that did not arrive."""

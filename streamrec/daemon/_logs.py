@@ -8,7 +8,6 @@ from contextvars import ContextVar
 from datetime import UTC, datetime
 
 from streamrec._errors import printable
-from streamrec.commit._commit_log import NEW_DESTINATIONS
 from streamrec.daemon._variables import hide
 
 current_pipeline: ContextVar[str | None] = ContextVar("current_pipeline", default=None)
@@ -41,5 +40,6 @@ def set_up_logs(log_format: str, level: str) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter(log_format == "json"))
     logging.basicConfig(handlers=[handler], level=level.upper(), force=True)
-    NEW_DESTINATIONS.setLevel(logging.INFO)  # At any level: it may be the only sign of a missing mount.
+    # At any level: that a destination is new may be the only sign of a missing mount.
+    logging.getLogger("streamrec.destinations").setLevel(logging.INFO)
     logging.captureWarnings(True)

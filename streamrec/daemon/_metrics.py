@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import get_args
 
 import streamrec as sr
 from streamrec._extras import needs_extra
-from streamrec.commit._dead_letters import LetterKind
 from streamrec.daemon._pipeline import Pipeline
+from streamrec.sinks._past_jobs import LETTER_KINDS
 
 with needs_extra("daemon", "streamrec serve"):
     from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
@@ -70,7 +69,7 @@ _BREAKDOWNS: dict[str, tuple[str, str, Callable[[sr.Stats], Mapping[str, float]]
     "dead_letters": (
         "Dead letters that have been committed.",
         "kind",
-        lambda stats: {kind: stats.dead_letter_kinds.get(kind, 0) for kind in get_args(LetterKind)},
+        lambda stats: {kind: stats.dead_letter_kinds.get(kind, 0) for kind in LETTER_KINDS},
     ),
     "file_events": (
         "What the content of files has shown to have happened to them.",

@@ -10,10 +10,10 @@ import time
 import anyio
 
 import streamrec as sr
-from streamrec.commit._destination import Destination, open_destination
 from streamrec.daemon._job import Job
 from streamrec.daemon._logs import current_pipeline
 from streamrec.daemon._sources import SourceCheck
+from streamrec.sinks._past_jobs import has_log
 from streamrec.storage._retry import Calls, Policy
 from streamrec.storage._urls import is_url
 
@@ -105,7 +105,7 @@ class Pipeline:
             gauge.clear()
         _log.info("starting")
         if job.output and not is_url(job.output):
-            await self._refuse_lost_mount(open_destination(job.output))
+            await self._refuse_lost_mount(job.output)
         await sr.ingest(
             job.source,
             job.make_sink(),
@@ -117,16 +117,15 @@ class Pipeline:
             **job.options,
         )
 
-    async def _refuse_lost_mount(self, output: Destination) -> None:
+    async def _refuse_lost_mount(self, output: str) -> None:
         """Raise if a log that was there is gone, since a new job would take that for a new destination."""
         try:
-            names = await Calls(output.path, Policy().timeout).run(output.names, output.log_folder)
+            is_there = await Calls(output, Policy().timeout).run(has_log, output)
         except OSError:
             return  # The job reports that, and waits.
-        has_log = any(name.endswith((".commit", ".snapshot")) or name.startswith("writer-") for name in names)
-        if not has_log and (self._had_log or self.stats.commits):
-            raise OSError(errno.ENOTCONN, "the destination has vanished; is it still mounted?", output.path)
-        self._had_log = has_log
+        if not is_there and (self._had_log or self.stats.commits):
+            raise OSError(errno.ENOTCONN, "the destination has vanished; is it still mounted?", output)
+        self._had_log = is_there
 
     def _note_failure(self, error: BaseException, plan: str) -> None:
         expected = isinstance(error, sr.Error | OSError)

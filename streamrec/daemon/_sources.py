@@ -14,13 +14,11 @@ import time
 import anyio
 
 from streamrec import SinkError, Stats
-from streamrec.commit._commit_log_reader import load, writers
-from streamrec.commit._destination import open_destination
-from streamrec.commit._mount_memory import remember_mount
 from streamrec.daemon._job import Job
 from streamrec.discovery._paths import PathSource
 from streamrec.discovery._steps import Setback
-from streamrec.ingestion._source_root import root_of, why_absent
+from streamrec.ingestion._source_root import remember_root, root_of, why_absent
+from streamrec.sinks._past_jobs import has_read
 from streamrec.storage._entry import Entry
 from streamrec.storage._retry import Calls, Policy
 
@@ -58,7 +56,7 @@ class SourceCheck:
                 return problem
             if not part.remote and (root := root_of(part)) not in self._noted:
                 self._noted.add(root)
-                remember_mount(root)
+                remember_root(part)
         # Clean-up can take a file away before any search has seen it.
         takes_files = self._job.options.get("after_commit", "keep") != "keep"
         if self._stats.records and (len(self._parts) == 1 or takes_files):
@@ -79,15 +77,7 @@ class SourceCheck:
                 return isinstance(step, Entry)
         # A folder that exists is no typing mistake, and an empty one says nothing against a pattern.
         is_waiting = not part.remote and (found.root == part.text or not os.listdir(root_of(part)))
-        if is_waiting or self._was_read(part):
+        if is_waiting or (self._job.output is not None and has_read(self._job.output, part.path)):
             _log.info("the source %s has no files now", part.path)
             return True
         return False
-
-    def _was_read(self, part: PathSource) -> bool:
-        """Whether an earlier run has committed with this source."""
-        if self._job.output is None:
-            return False
-        output = open_destination(self._job.output)
-        states = (load(output.for_writer(name), with_cursor=False).state for name in ("", *writers(output)))
-        return any(state.entries and part.path in state.source.get("paths", [part.path]) for state in states)

@@ -9,12 +9,11 @@ from typing import Any, Never
 import grain
 
 import streamrec
-from streamrec import Batch, Cursor, CursorError, Skip
+from streamrec import Batch, BatchStream, Cursor, CursorError, Skip
 from streamrec._adapters._arguments import as_dataset, checked_options, portable
 from streamrec._adapters._resume import merge_readers
 from streamrec._options import TABLE, OnError, takes_options
 from streamrec.decode._choose import DecoderLike
-from streamrec.pipeline._batches import BatchStream
 
 _KEY = "streamrec_cursor"  # A state's only key. The cursor in it has the version of its format.
 _REFUSED = {

@@ -7,15 +7,13 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from streamrec import Bytes, EncodedImages
 from streamrec._adapters._arguments import as_dataset, portable
-from streamrec._adapters._random_access import RandomAccess
+from streamrec._adapters._random_access import RandomAccess, seeds_of_row
 from streamrec.decode._choose import DecoderLike
-from streamrec.decode._columns import Bytes, leaf_of
+from streamrec.decode._columns import leaf_of
 from streamrec.decode._decoder import Decoder
-from streamrec.decode._encoded_images import EncodedImages
-from streamrec.plan._seeds import batch_seed
 
 
 class RandomAccessSource:
@@ -49,17 +47,13 @@ class RandomAccessSource:
         size = 1 if self._rows.functions else max(len(numbers), 1)
         records = []
         for first in range(0, len(numbers), size):
-            batch = self._rows.read(numbers[first : first + size], partial(_seeds, numbers.item(first)))
+            batch = self._rows.read(numbers[first : first + size], partial(seeds_of_row, numbers.item(first)))
             records += [{name: _value(batch[name][row]) for name in batch} for row in range(batch.num_rows)]
         return records
 
     def __repr__(self) -> str:
         # Grain's DataLoader stores this in its state, and refuses a state that has another.
         return f"RandomAccessSource({self._description})"
-
-
-def _seeds(number: int, count: int) -> NDArray[np.uint64]:
-    return np.full(count, batch_seed(0, number), np.uint64)
 
 
 def _value(value: Any) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from streamrec.commit._mount_memory import check_mounted
+from streamrec.commit._mount_memory import check_mounted, remember_mount
 from streamrec.discovery._paths import PathSource
 
 
@@ -13,6 +13,11 @@ def root_of(part: PathSource) -> str:
     if part.is_pattern and not os.path.exists(part.text):
         return "/".join(part.root_components()) or "/"
     return os.path.abspath(part.text)
+
+
+def remember_root(part: PathSource) -> None:
+    """Note the mount that a source is on, so that `why_absent` can miss it later. Blocking."""
+    remember_mount(root_of(part))
 
 
 def why_absent(part: PathSource) -> str | None:

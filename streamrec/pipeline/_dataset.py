@@ -135,18 +135,23 @@ class Dataset(HasStage):
         return Dataset(_with_records(self._stage, change), self._counts)
 
     @property
+    def _sources(self) -> list[Records]:
+        return [stage for stage in self._stage.stages() if isinstance(stage, Records)]
+
+    @property
+    def _methods(self) -> set[str]:
+        """Those of "map", "flatten", "mix" and "pack" that it was made with."""
+        return {type(stage).__name__.lower() for stage in self._stage.stages()} - {"records"}
+
+    @property
     def _decoder(self) -> Decoder | None:
         """None for a mix."""
-        first, *others = (stage for stage in self._stage.stages() if isinstance(stage, Records))
+        first, *others = self._sources
         return None if others else first.decoder
 
     @property
-    def _has_stages(self) -> bool:
-        return not isinstance(self._stage, Records)
-
-    @property
     def _entries(self) -> list[Entry]:
-        return [part.entry for s in self._stage.stages() if isinstance(s, Records) for part in s.parts]
+        return [part.entry for source in self._sources for part in source.parts]
 
     def _known_count(self) -> int | None:
         """The number of rows, if that needs no I/O."""

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import errno
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import pyarrow as pa
@@ -17,16 +16,9 @@ from ray.data.block import BlockMetadata
 import streamrec
 from streamrec import Batch, Skip
 from streamrec._adapters._arguments import as_dataset, checked_options, portable, with_parts
+from streamrec._adapters._pieces import Piece, estimate, listed_again, plan
 from streamrec._options import TABLE, OnError, takes_options
 from streamrec.decode._choose import DecoderLike
-from streamrec.discovery._source import Source
-from streamrec.plan._parts import Part
-from streamrec.ray._plan import Piece, estimate, plan
-from streamrec.stages._flatten import Flatten
-from streamrec.stages._map import Map
-from streamrec.stages._records import Records
-from streamrec.storage._blocking import is_url
-from streamrec.tfds._array_record import stored_file, with_stored_file
 
 _BLOCK_BYTES = 16 << 20
 _MAX_BLOCK_ROWS = 1 << 18
@@ -57,22 +49,22 @@ class TFRecordDatasource(Datasource):  # type: ignore[misc]
             raise ValueError(f"split_bytes must be a positive integer, not {split_bytes!r}")
         options = checked_options(options, _REFUSED)
         self._data = portable(as_dataset(source, features, options))
-        stages = list(self._data._stage.stages())
-        if not all(isinstance(stage, Records | Map | Flatten) for stage in stages):
+        methods = self._data._methods
+        if methods - {"map", "flatten"}:
             raise TypeError(
                 "Ray reads datasets that are sliced, mapped and flattened. The rows of mix() and pack() would"
                 " depend on its tasks: read each dataset by itself, and join them with the Dataset's union()"
             )
-        (records,) = (stage for stage in stages if isinstance(stage, Records))
+        (records,) = self._data._sources
         self._parts = records.parts
         # Only a task that reads a whole file can leave out all that follows the damage.
         self._split_bytes = sys.maxsize if options.get("on_error") == "skip_file" else split_bytes
         self._estimate = estimate(self._parts, records.decoder, options.get("compression", "auto"))
-        self._runs_function = bool(options.get("transform")) or any(isinstance(s, Map) for s in stages)
+        self._runs_function = bool(options.get("transform")) or "map" in methods
         rows = _BLOCK_BYTES // (self._estimate.record_bytes or 1)
         # A function may turn a small record into a large image, which the estimate has not seen.
         rows = min(rows, 1024 if self._runs_function else _MAX_BLOCK_ROWS)
-        if any(isinstance(stage, Flatten) for stage in stages):
+        if "flatten" in methods:
             rows = _STEPS_A_BLOCK
         self._options = {"batch_size": max(int(rows), 1), "workers": 1, **options}
 
@@ -165,28 +157,8 @@ def read_tfrecords(
 
 
 def _read(data: streamrec.Dataset, options: dict[str, Any]) -> Iterator[pa.Table]:
-    with streamrec.read_batches(with_parts(data, _listed_again), **options) as batches:
+    with streamrec.read_batches(with_parts(data, listed_again), **options) as batches:
         for batch in batches:
             if batch.num_rows:
                 yield pa.Table.from_batches([batch.to_arrow()])
-    with_parts(data, _listed_again)
-
-
-def _listed_again(parts: Sequence[Part]) -> list[Part]:
-    """The files as this node sees them, under the driver's names. They must not have changed.
-
-    Retries, and the other shards of a file, are right only if they all read the same bytes.
-    """
-    locations = [stored_file(part.entry).location for part in parts]
-    found = Source(locations, allow_missing_shards=True).list_blocking() if parts else []
-    again = []
-    for part, now in zip(parts, found, strict=True):
-        listed = stored_file(part.entry)
-        # Not a local file's whole version: its inode may differ between nodes.
-        same_time = abs((listed.mtime or 0) - (now.mtime or 0)) < 1e-3
-        same = listed.version == now.version if is_url(str(listed.location)) else same_time
-        if listed.size != now.size or not same:
-            raise OSError(errno.ESTALE, "the file has changed since the Dataset listed it", listed.path)
-        entry = now._replace(name=listed.name, records=listed.records)
-        again.append(part._replace(entry=with_stored_file(part.entry, entry)))
-    return again
+    with_parts(data, listed_again)

@@ -14,8 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streamrec.decode._batch import Batch
-from streamrec.decode._columns import Arrays, Bytes, Masked, Ragged
+from streamrec import Arrays, Batch, Bytes, Masked, Ragged
 from streamrec.torch._state import Position
 
 _REMEDY = "Accelerator(dataloader_config=DataLoaderConfiguration(dispatch_batches=False))"

@@ -10,8 +10,8 @@ import numpy as np
 # The documentation of `default_collate` offers this map for new types. It has no other import path.
 from torch.utils.data._utils.collate import default_collate_fn_map
 
-from streamrec.decode._batch import Batch
-from streamrec.decode._columns import Arrays, Bytes, Masked, Ragged, concat_columns, take_rows
+from streamrec import Arrays, Batch, Bytes, Masked, Ragged
+from streamrec.decode._columns import concat_columns, take_rows
 from streamrec.torch._tensors import array_to_torch, column_to_tensors, to_tensors
 from streamrec.torch._transport import TensorBatch, for_loader
 

@@ -14,9 +14,8 @@ import torch.distributed
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import streamrec
-from streamrec import Batch, Skip
+from streamrec import Batch, CursorError, Skip
 from streamrec._adapters._arguments import as_dataset, checked_options, reopenable
-from streamrec._errors import CursorError
 from streamrec._options import TABLE, OnError, takes_options
 from streamrec._threads import usable_cores
 from streamrec.decode._choose import DecoderLike, make_decoder
@@ -341,7 +340,7 @@ def _reading_of(source: Any, features: DecoderLike, options: dict[str, Any]) -> 
         return Reading(data._entries, data._decoder, options)
     if (skip, limit) == EVERYTHING:
         return Reading(data, None, options)
-    if data._has_stages:
+    if data._methods:
         raise TypeError(
             "skip= and limit= cannot go with a dataset that has stages: choose records with its slice(), or"
             " end the epoch with steps_per_epoch="

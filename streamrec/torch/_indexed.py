@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from streamrec import Batch
 from streamrec._adapters._arguments import as_dataset
 from streamrec._adapters._random_access import RandomAccess, one_row_each
-from streamrec.decode._batch import Batch
 from streamrec.decode._choose import DecoderLike
 from streamrec.torch._collate import Sample
 from streamrec.torch._tensors import to_tensors

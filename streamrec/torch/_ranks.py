@@ -9,7 +9,6 @@ from collections import Counter
 import torch.distributed
 
 from streamrec import Dataset, Error
-from streamrec.stages._records import Records
 
 _made: Counter[str] = Counter()
 _waiting: weakref.WeakSet[Agreement] = weakref.WeakSet()
@@ -28,7 +27,7 @@ class Agreement:
 
     def __init__(self, data: Dataset) -> None:
         """Datasets are the same if they have the same sources, and as many with those were made before."""
-        listings = [s.listing for s in data._stage.stages() if isinstance(s, Records) and s.listing]
+        listings = [source.listing for source in data._sources if source.listing]
         name = "/".join(asked for asked, _ in listings)
         _made[name] += 1
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # The store may outlive the ranks.

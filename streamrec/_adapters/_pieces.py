@@ -1,17 +1,21 @@
-"""Divides a dataset's files into read tasks, and estimates what each will give."""
+"""Divides a dataset's files into tasks for other machines, and estimates what each will give."""
 
 from __future__ import annotations
 
 import contextlib
+import errno
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import streamrec
+from streamrec._errors import Error
+from streamrec.discovery._source import Source
+from streamrec.pipeline._batches import read_batches
 from streamrec.plan._parts import Part
 from streamrec.records._detect import detect_codec
 from streamrec.records._index import load_index
-from streamrec.storage._blocking import open_random
+from streamrec.storage._blocking import is_url, open_random
+from streamrec.tfds._array_record import stored_file, with_stored_file
 
 _SAMPLE_BYTES = 1 << 20
 _MAX_INFLATED_SAMPLE = 32 << 20
@@ -69,7 +73,7 @@ def _most_pieces(part: Part) -> int:
     index = load_index(location)
     if index is not None and index.seekable:
         return max(part.records or len(index), 1)
-    with open_random(location) as file, contextlib.suppress(streamrec.Error):
+    with open_random(location) as file, contextlib.suppress(Error):
         if detect_codec(file) == "none":
             return _MAX_UNINDEXED_PIECES
     return 1  # Every piece would inflate the whole file.
@@ -86,9 +90,29 @@ def estimate(parts: Sequence[Part], decoder: Any, compression: str) -> Estimate:
         sample = file.read_at(0, _SAMPLE_BYTES)
     decoded = records = 0
     options: dict[str, Any] = {"compression": compression, "max_bytes": _MAX_INFLATED_SAMPLE, "workers": 1}
-    with contextlib.suppress(streamrec.Error), streamrec.read_batches(sample, decoder, **options) as batches:
+    with contextlib.suppress(Error), read_batches(sample, decoder, **options) as batches:
         for batch in batches:
             decoded, records = decoded + batch.nbytes, batches.stats.records
     if not decoded or not records:
         return Estimate(record_bytes=_SAMPLE_BYTES if len(sample) == _SAMPLE_BYTES else None)
     return Estimate(decoded / len(sample), math.ceil(decoded / records))
+
+
+def listed_again(parts: Sequence[Part]) -> list[Part]:
+    """The files as this node sees them, under the driver's names. They must not have changed.
+
+    Retries, and the other shards of a file, are right only if they all read the same bytes.
+    """
+    locations = [stored_file(part.entry).location for part in parts]
+    found = Source(locations, allow_missing_shards=True).list_blocking() if parts else []
+    again = []
+    for part, now in zip(parts, found, strict=True):
+        listed = stored_file(part.entry)
+        # Not a local file's whole version: its inode may differ between nodes.
+        same_time = abs((listed.mtime or 0) - (now.mtime or 0)) < 1e-3
+        same = listed.version == now.version if is_url(str(listed.location)) else same_time
+        if listed.size != now.size or not same:
+            raise OSError(errno.ESTALE, "the file has changed since the Dataset listed it", listed.path)
+        entry = now._replace(name=listed.name, records=listed.records)
+        again.append(part._replace(entry=with_stored_file(part.entry, entry)))
+    return again
