@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Literal, NamedTuple
 
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
@@ -14,6 +14,8 @@ _SRGB_GAMMA = 0.45455
 _FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _BARE_MARKERS = frozenset([0x00, 0x01, *range(0xD0, 0xD9)])  # No length follows these.
 _JFIF_MARKER, _ADOBE_MARKER, _SCAN_MARKER = 0xE0, 0xEE, 0xDA
+_SEGMENT, _FRAME = struct.Struct(">BBH"), struct.Struct(">BHHB")
+_DAMAGED = "the image's header is damaged or cut short"
 _MOST_SEGMENTS = 1 << 16  # Before the pixels. A file of nothing but tiny segments would take long to walk.
 _FIRST_ARITHMETIC_MARKER = 0xC9
 # Twice what the formats allow. With Huffman codes, 64 pixels take a bit; deflate shrinks 1,032 times at best.
@@ -56,43 +58,43 @@ def read_header(file: memoryview) -> Header:
             found = f"{found} file" if found else f"bytes that start with {start!r}" if start else "no bytes"
             raise BrokenImage(f"expected a JPEG or PNG file, found {found}")
     except (struct.error, IndexError, KeyError):
-        raise BrokenImage("the image's header is damaged or cut short") from None
+        raise BrokenImage(_DAMAGED) from None
     if not header.height or not header.width:
         raise BrokenImage("the image has no pixels")
     return header
 
 
 def _jpeg_header(file: memoryview) -> Header:
-    frame, is_inverted, density = None, False, math.inf
-    for marker, start, _ in _jpeg_segments(file):
-        if marker in _FRAME_MARKERS and frame is None:
-            frame = struct.unpack_from(">BHHB", file, start)
-            density = _MOST_JPEG_PIXELS_A_BYTE if marker < _FIRST_ARITHMETIC_MARKER else math.inf
-        elif marker == _ADOBE_MARKER and bytes(file[start : start + 5]) == b"Adobe":
-            is_inverted = True
-    if frame is None:
+    marker, start, _ = next(_jpeg_segments(file, _FRAME_MARKERS))
+    if marker == _SCAN_MARKER:
         raise BrokenImage("the JPEG does not state its size")
-    bits, height, width, components = frame
+    bits, height, width, components = _FRAME.unpack_from(file, start)
+    density = _MOST_JPEG_PIXELS_A_BYTE if marker < _FIRST_ARITHMETIC_MARKER else math.inf
     header = Header("jpeg", height, width, 1 if components == 1 else 3, bits, density)
-    return header._replace(inks="inverted" if is_inverted else "cmyk") if components == 4 else header
+    if components != 4:
+        return header
+    starts = (start for marker, start, _ in _jpeg_segments(file, [_ADOBE_MARKER]) if marker == _ADOBE_MARKER)
+    return header._replace(inks="inverted" if any(file[at : at + 5] == b"Adobe" for at in starts) else "cmyk")
 
 
 def tidied_jpeg(file: memoryview) -> bytes:
     """The same picture, without stray bytes or an unknown version in its header, which simplejpeg refuses."""
     parts = [bytes(file[:2])]
-    for marker, start, stop in _jpeg_segments(file):
+    for marker, start, stop in _jpeg_segments(file, range(256)):
         segment = bytes(file[start - 4 : stop])
         is_jfif = marker == _JFIF_MARKER and segment[4:9] == b"JFIF\0"
         parts.append(segment[:9] + b"\1" + segment[10:] if is_jfif else segment)
     return b"".join(parts)
 
 
-def _jpeg_segments(file: memoryview) -> Iterator[tuple[int, int, int]]:
-    """The marker of each segment, and where its content starts and stops. The last has all of the pixels."""
+def _jpeg_segments(file: memoryview, wanted: Container[int]) -> Iterator[tuple[int, int, int]]:
+    """The marker of each wanted segment, and where its content starts and stops. Last come the pixels."""
     position = 2
     for _ in range(_MOST_SEGMENTS):
-        marker = file[position + 1]
-        if file[position] != 0xFF or marker == 0xFF:  # Decoders step over padding and stray bytes.
+        if position + _SEGMENT.size > len(file):
+            raise BrokenImage(_DAMAGED)
+        lead, marker, length = _SEGMENT.unpack_from(file, position)
+        if lead != 0xFF or marker == 0xFF:  # Decoders step over padding and stray bytes.
             position += 1
         elif marker == _SCAN_MARKER:
             yield marker, position + 4, len(file)
@@ -100,9 +102,9 @@ def _jpeg_segments(file: memoryview) -> Iterator[tuple[int, int, int]]:
         elif marker in _BARE_MARKERS:
             position += 2
         else:
-            start = position + 4
-            position += 2 + max(2, file[position + 2] << 8 | file[position + 3])
-            yield marker, start, position
+            if marker in wanted:
+                yield marker, position + 4, position + 2 + max(2, length)
+            position += 2 + length
     raise BrokenImage(f"the JPEG has more than {_MOST_SEGMENTS} segments before its pixels")
 
 
