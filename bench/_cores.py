@@ -1,5 +1,6 @@
 """What a second worker adds, and how many the GIL could feed."""
 
+import asyncio
 import os
 import re
 import sysconfig
@@ -14,6 +15,7 @@ from bench import _ours
 from bench._measure import CACHE, in_subprocess, in_turns
 from bench._report import at_least, under
 from bench._workloads import MAIN, prepare
+from streamrec import _kernel
 from streamrec.decode._choose import make_decoder
 
 _BUSY_SECONDS = 4
@@ -80,8 +82,36 @@ def workers(report, scale):
                 report.row(label, one, held, two, *bounds, *at_least(two / one, 1.7))
 
 
+def _bare_pass(job):
+    """No engine: two threads each load and parse about a batch, and hand it to the loop in any order."""
+    (parser,), loop = make_decoder(_ours.decoder(job))._plan._parser._parsers, asyncio.new_event_loop()
+    files = {os.open(path, os.O_RDONLY): os.path.getsize(path) for path in job["paths"]}
+    step = job["batch_size"] * sum(files.values()) // job["rows"]
+    ranges = [
+        (fd, n, min(n + step, size), size, n > 0) for fd, size in files.items() for n in range(0, size, step)
+    ]
+    pool, parsed = ThreadPoolExecutor(2), asyncio.Queue()
+
+    def work(waiting):
+        for each in waiting:
+            loaded = _kernel.read_ranges(
+                [each], verify=True, max_record_size=step, buffer_size=2 * step, wait=True
+            )
+            loop.call_soon_threadsafe(parsed.put_nowait, parser.parse(*loaded[:2]))
+
+    async def consume():
+        for _ in ranges:
+            await parsed.get()
+
+    async def read():
+        waiting = iter(ranges)
+        await asyncio.gather(consume(), *(loop.run_in_executor(pool, work, waiting) for _ in range(2)))
+
+    return lambda: loop.run_until_complete(read())
+
+
 def keep_reading(job, options):
-    one_pass = _ours.one_pass(job, **options)
+    one_pass = _bare_pass(job) if options is None else _ours.one_pass(job, **options)
     wall, cpu = time.perf_counter(), time.process_time()
     while time.perf_counter() - wall < _BUSY_SECONDS:
         one_pass()
@@ -108,9 +138,21 @@ def gil(report, scale):
         print("\nThe share of time holding the GIL is left out: it needs `pip install py-spy`.")
         return
     report.table(
-        "The GIL's share of CPU time, in percent", "workload", "large buffers", "default", "target", ""
+        "The GIL's share of CPU time, in percent",
+        "workload",
+        "no engine",
+        "large buffers",
+        "default",
+        "target",
+        "",
     )
     for name, job in prepare(list(MAIN), scale).items():
         large, usual = (100 * _held_share(py_spy, job, options) for options in (_ours.LARGE_BUFFERS, {}))
-        report.save(f"gil: {name}", {"default": usual, "large buffers": large})
-        report.row(name, f"{large:.0f}", *under(round(usual), _MOST_GIL_PERCENT))
+        bare = None if job["compression"] else 100 * _held_share(py_spy, job, None)
+        report.save(f"gil: {name}", {"default": usual, "large buffers": large, "no engine": bare})
+        report.row(
+            name,
+            "" if bare is None else f"{bare:.0f}",
+            f"{large:.0f}",
+            *under(round(usual), _MOST_GIL_PERCENT),
+        )
