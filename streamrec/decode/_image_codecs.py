@@ -12,13 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamrec._extras import needs_extra
-from streamrec.decode._image_headers import BrokenImage, Header, tidied_jpeg
+from streamrec.decode._image_headers import BrokenImage, Header, has_all_scans, tidied_jpeg
 
 # libjpeg warns of these and goes on, and the pixels are whole. Its other warnings mean that some are lost.
 _HARMLESS = re.compile("extraneous bytes|unknown JFIF revision|Invalid SOS parameters")
 _END_OF_JPEG = b"\xff\xd9"
-# libjpeg reads with its quick loop only while this many bytes are left: 512 for each of ten blocks.
-_PADDING = bytes(5120)
 _GREY_WEIGHTS = np.array([9797, 19234, 3737], np.uint32)  # Of red, green and blue, in 2^15ths, as in libpng.
 
 # libpng remarks on every file that is interlaced or has a flawed colour profile. Other callers still hear it.
@@ -48,17 +46,17 @@ def _jpeg(file: memoryview, header: Header, out: NDArray[Any]) -> NDArray[Any]:
     shape = header.height, header.width, channels
     fits = out.shape == shape and out.dtype == np.uint8 and not header.inks
     pixels = out if fits else np.empty(shape, np.uint8)
-    # Some writers leave the end marker out. If pixels are missing too, the decoder still says so.
-    ended = b"".join([file, _END_OF_JPEG, _PADDING])
+    # Some writers leave the end marker out. If the last scan is cut too, the decoder still says so.
+    is_ended = file[-2:] == _END_OF_JPEG or not has_all_scans(file)
+    ended = file if is_ended else memoryview(b"".join([file, _END_OF_JPEG]))
     try:
         try:
             # TensorFlow uses the fast transform by default. The accurate one differs from it by many levels.
             found = decode(ended, colours, fastdct=True, buffer=pixels, strict=True)
         except ValueError as warning:
-            # Only the first warning is told, so a file that is also cut short has to be found by its end.
-            if not _HARMLESS.search(str(warning)) or not _has_end(bytes(file)):
+            if not _HARMLESS.search(str(warning)):
                 raise
-            found = decode(tidied_jpeg(file), colours, fastdct=True, buffer=pixels, strict=False)
+            found = _despite_flaws(tidied_jpeg(file), colours, pixels)
     except ValueError as error:
         raise BrokenImage(f"the JPEG cannot be decoded: {error}") from None
     if found.shape != shape:
@@ -69,8 +67,17 @@ def _jpeg(file: memoryview, header: Header, out: NDArray[Any]) -> NDArray[Any]:
     return (light[..., :3] * light[..., 3:] // 255).astype(np.uint8)
 
 
-def _has_end(jpeg: bytes) -> bool:
-    return jpeg.rfind(_END_OF_JPEG) > jpeg.rfind(b"\xff\xda")
+def _despite_flaws(tidied: bytes, colours: str, pixels: NDArray[Any]) -> Any:
+    """Only the first warning is told, so one that is harmless may hide that the file is also cut short."""
+    decode = functools.partial(
+        _library("simplejpeg").decode_jpeg, tidied, colours, fastdct=True, buffer=pixels
+    )
+    try:
+        return decode(strict=True)
+    except ValueError as warning:
+        if not _HARMLESS.search(str(warning)) or tidied.rfind(_END_OF_JPEG) < tidied.rfind(b"\xff\xda"):
+            raise
+    return decode(strict=False)
 
 
 def _png(file: memoryview, header: Header, out: NDArray[Any]) -> NDArray[Any]:

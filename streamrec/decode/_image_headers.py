@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import struct
 from collections.abc import Container, Iterator
 from typing import Literal, NamedTuple
@@ -12,6 +13,9 @@ _PNG_CHANNELS = {0: 1, 2: 3, 3: 3, 4: 2, 6: 4}  # By colour type.
 _PNG_PALETTE = 3
 _SRGB_GAMMA = 0.45455
 _FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_SEQUENTIAL_MARKERS = (0xC0, 0xC1, 0xC9)
+# A scan's header: its length, the number of components, two bytes for each, and a range of coefficients.
+_SCAN = re.compile(rb"(?s)\xff\xda\0(?:\x08\x01.{5}|\x0a\x02.{7}|\x0c\x03.{9}|\x0e\x04.{11})")
 _BARE_MARKERS = frozenset([0x00, 0x01, *range(0xD0, 0xD9)])  # No length follows these.
 _JFIF_MARKER, _ADOBE_MARKER, _SCAN_MARKER = 0xE0, 0xEE, 0xDA
 _SEGMENT, _FRAME = struct.Struct(">BBH"), struct.Struct(">BHHB")
@@ -74,17 +78,34 @@ def _jpeg_header(file: memoryview) -> Header:
     if components != 4:
         return header
     starts = (start for marker, start, _ in _jpeg_segments(file, [_ADOBE_MARKER]) if marker == _ADOBE_MARKER)
-    return header._replace(inks="inverted" if any(file[at : at + 5] == b"Adobe" for at in starts) else "cmyk")
+    is_inverted = any(bytes(file[start : start + 5]) == b"Adobe" for start in starts)
+    return header._replace(inks="inverted" if is_inverted else "cmyk")
 
 
 def tidied_jpeg(file: memoryview) -> bytes:
-    """The same picture, without stray bytes or an unknown version in its header, which simplejpeg refuses."""
-    parts = [bytes(file[:2])]
+    """The same picture, without the flaws in its header that libjpeg warns of and then ignores."""
+    parts, is_sequential = [bytes(file[:2])], False
     for marker, start, stop in _jpeg_segments(file, range(256)):
         segment = bytes(file[start - 4 : stop])
-        is_jfif = marker == _JFIF_MARKER and segment[4:9] == b"JFIF\0"
-        parts.append(segment[:9] + b"\1" + segment[10:] if is_jfif else segment)
+        is_sequential |= marker in _SEQUENTIAL_MARKERS
+        if marker == _JFIF_MARKER and segment[4:9] == b"JFIF\0":
+            segment = segment[:9] + b"\1" + segment[10:]  # The only version.
+        elif marker == _SCAN_MARKER and is_sequential and (scan := _SCAN.match(segment)):
+            segment = segment[: scan.end() - 3] + b"\0\x3f\0" + segment[scan.end() :]  # All coefficients.
+        parts.append(segment)
     return b"".join(parts)
+
+
+def has_all_scans(file: memoryview) -> bool:
+    """Whether a JPEG's scans promise every bit of every coefficient. A cut between them breaks that."""
+    (marker, start, _), *_, (_, first_scan, _) = _jpeg_segments(file, _FRAME_MARKERS)
+    promised = 0
+    for scan in _SCAN.finditer(file, first_scan - 4):
+        first, last, bits = scan[0][-3:]
+        promised += scan[0][4] * (
+            64 if marker in _SEQUENTIAL_MARKERS else (last - first + 1) * (not bits & 15)
+        )
+    return promised >= 64 * file[start + _FRAME.size - 1]
 
 
 def _jpeg_segments(file: memoryview, wanted: Container[int]) -> Iterator[tuple[int, int, int]]:

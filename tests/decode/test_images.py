@@ -281,6 +281,35 @@ def test_damaged_files_are_decoded_or_rejected_and_nothing_else(tmp_path):
     assert skips and len(by_id(batches)) + len(skips) == len(files)
 
 
+def rows_that_decode(path, files):
+    write_images(path, files)
+    return by_id(read(path, sr.Image(), on_error="skip", on_skip=lambda skip: None))
+
+
+@pytest.mark.parametrize("name", ["420", "progressive", "restarts", "a thumbnail"])
+def test_a_cut_jpeg_is_rejected_unless_only_its_end_marker_is_missing(tmp_path, name):
+    whole = jpegs()[name]
+    found = rows_that_decode(tmp_path / "a", [whole[:size] for size in range(len(whole) + 1)])
+    assert {len(whole) - 2, len(whole)} <= found.keys()
+    assert min(found) >= len(whole) - 2
+    assert all(np.array_equal(pixels, found[len(whole)]) for pixels in found.values())
+
+
+@pytest.mark.parametrize("name", ["420", "an unknown version", "stray bytes"])
+def test_a_cut_jpeg_is_rejected_although_it_was_given_an_end_or_filled_with_zeros(tmp_path, name):
+    whole = jpegs()[name]
+    cuts = [whole[:size] for size in range(len(whole) - 3)]
+    files = [whole, *(cut + ending for cut in cuts for ending in (b"\xff\xd9", bytes(5000)))]
+    assert list(rows_that_decode(tmp_path / "a", files)) == [0]
+
+
+def test_a_code_that_no_table_has_is_noticed_in_a_small_jpeg(tmp_path):
+    scan = GOOD.index(b"\xff\xda") + 14
+    write_images(tmp_path / "a", [GOOD[:scan] + b"\xff\0" * 2 + GOOD[scan + 4 :]])
+    with pytest.raises(sr.DecodeError, match="bad Huffman code"):
+        read(tmp_path / "a", sr.Image())
+
+
 def test_a_transform_gets_pixels_also_when_it_is_tried_again(tmp_path):
     write_images(tmp_path / "a", [GOOD] * 6)
     spec = sr.Image(resize=(8, 8), crop="random")
