@@ -25,7 +25,10 @@ class Stats:
     records: int = 0
     """Records delivered, before any transform."""
     bytes: int = 0
-    """Uncompressed size of those records, 16 bytes of framing each included."""
+    """Uncompressed size of those records, 16 bytes of framing each included.
+
+    Where a dataset has stages, its records count as soon as they are decoded.
+    """
     batches: int = 0
     """Batches delivered."""
     skips: int = 0

@@ -201,7 +201,7 @@ async def transform_batches(
         deliveries, largest, error = await task
         if largest is not None:
             batch_bytes = largest
-            by_memory = scheduler.result_limit // (2 * scheduler.shares + 1) // (largest + 1)
+            by_memory = scheduler.result_limit // (2 * scheduler.fed_workers + 1) // (largest + 1)
             timed += len(deliveries)  # A few quick calls prove little, so tasks grow with the evidence.
             by_time = int(TASK_SECONDS * len(deliveries) / task.seconds)
             at_once = max(1, min(by_time, by_memory, timed // (2 * options.workers)))

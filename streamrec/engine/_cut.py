@@ -40,7 +40,7 @@ class Pace:
         self._scheduler = scheduler
         self._largest_load = options.buffer_size
         self._smallest_load = scheduler.load_size
-        self._most_bytes = min(scheduler.result_limit // (scheduler.shares + 2), scheduler.result_size)
+        self._most_bytes = min(scheduler.result_limit // (scheduler.fed_workers + 2), scheduler.result_size)
         self._task_seconds = TASK_SECONDS * scheduler.task_scale
         # A few records may decode to a great deal, so few tasks start until one has shown how much. A user's
         # function may take long, though, and the other workers should not idle meanwhile.

@@ -285,7 +285,7 @@ class Reader:
     def _groups_of_blocks(self, blocks: Blocks) -> Iterator[tuple[str, _Read]]:
         """Each fills a buffer, or two where that leaves enough loads. The next window reuses the buffers."""
         size = min(self.options.buffer_size, self.depth // 2)
-        if 2 * size * _LOADS_A_WORKER * self.scheduler.shares <= self.depth:
+        if 2 * size * _LOADS_A_WORKER * self.scheduler.fed_workers <= self.depth:
             size += size * 31 // 32  # The frame that does not fit into the first buffer goes into the second.
         for part in blocks.parts(size, _MOST_GROUPED):
             ranges = part.plain_ranges() if self.options.compression in ("auto", PLAIN) else None

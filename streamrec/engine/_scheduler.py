@@ -54,7 +54,7 @@ _FIRST_LOAD = 2 << 20
 # Larger results would push what the next task needs out of the CPU's cache.
 _USUAL_RESULT_BYTES = 6 << 20
 # The GIL cannot feed more workers than this with quick tasks, and smaller ones would need it more often.
-_MOST_SHARES = 8
+_MOST_FED_WORKERS = 8
 
 
 class Condition:
@@ -108,13 +108,15 @@ class Scheduler:
         # A larger `buffer_size` asks for larger tasks of every kind, which need the GIL less often.
         self.task_scale = max(1.0, options.buffer_size / USUAL_BUFFER_SIZE)
         self.result_size = int(_USUAL_RESULT_BYTES * self.task_scale)
-        self.shares = min(options.workers, _MOST_SHARES)  # Tasks are sized as if for so many workers.
+        self.fed_workers = min(
+            options.workers, _MOST_FED_WORKERS
+        )  # Tasks are sized as if for so many workers.
         # Users' functions take uneven times, so a longer queue keeps the workers busy.
-        self.depth = 2 * options.workers + 1 if runs_user_code else options.workers + 2
+        self._most_results = 2 * options.workers + 1 if runs_user_code else options.workers + 2
         self.consumer_has_waited = False
         self._stages = stats.stages
         self._limit = options.workers
-        self._enough = (self.depth - 2) * self.result_size
+        self._enough = (self._most_results - 2) * self.result_size
         self._pool = user_code_pool if runs_user_code else compute_pool
         self._lock = threading.Lock()
         self._ready: deque[tuple[_Coroutine, Task[Any]]] = deque()
@@ -168,9 +170,9 @@ class Scheduler:
     ) -> AsyncIterator[Task[_T]]:
         """Run calls on several workers, and give their finished tasks in order.
 
-        Each call comes with the bytes that its result is expected to hold. The first such step of a read
-        leaves its next input unread until there is room for a like result. A later one must not wait for
-        that, since taking its input is what frees the room of the step before.
+        Each call comes with the bytes that its result is expected to hold. A step `is_first` if its input
+        comes straight from a reader. It leaves that unread until there is room for a like result. Any other
+        step must not wait for that, since taking its input is what frees the room of the step before.
         """
         pending: deque[tuple[Task[_T], int]] = deque()
         arrived = Condition(self)
@@ -207,7 +209,11 @@ class Scheduler:
             return True
         # While the consumer has a result to take, a result for each worker is lead enough.
         is_ahead = waiting and pending + waiting >= self._limit and self._held >= self._enough
-        return not is_ahead and pending + waiting < self.depth and self._held + nbytes <= self.result_limit
+        return (
+            not is_ahead
+            and pending + waiting < self._most_results
+            and self._held + nbytes <= self.result_limit
+        )
 
     async def put(self, results: list[Any], nbytes: int) -> None:
         """Queue results that hold `nbytes` between them. The event loop has a turn before each is taken."""
@@ -217,7 +223,7 @@ class Scheduler:
             results.clear()
             if self._consumer is not None:
                 self._for_loop.append((_resolve, self._consumer))
-        while len(self._results) >= self.depth or (self._results and self._held > self.result_limit):
+        while len(self._results) >= self._most_results or (self._results and self._held > self.result_limit):
             await self._room
 
     # For a task, while it runs on a worker.

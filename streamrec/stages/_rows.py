@@ -74,7 +74,7 @@ class Context:
     @property
     def task_bytes(self) -> int:
         """About how much one task should make, where a stage can choose."""
-        return min(_TASK_BYTES, self.options.memory_limit // 16 // self.scheduler.shares + 1)
+        return min(_TASK_BYTES, self.options.memory_limit // 16 // self.scheduler.fed_workers + 1)
 
 
 class Stage(ABC):
