@@ -108,9 +108,7 @@ class Scheduler:
         # A larger `buffer_size` asks for larger tasks of every kind, which need the GIL less often.
         self.task_scale = max(1.0, options.buffer_size / USUAL_BUFFER_SIZE)
         self.result_size = int(_USUAL_RESULT_BYTES * self.task_scale)
-        self.fed_workers = min(
-            options.workers, _MOST_FED_WORKERS
-        )  # Tasks are sized as if for so many workers.
+        self.fed_workers = min(options.workers, _MOST_FED_WORKERS)  # Tasks are sized for so many.
         # Users' functions take uneven times, so a longer queue keeps the workers busy.
         self._most_results = 2 * options.workers + 1 if runs_user_code else options.workers + 2
         self.consumer_has_waited = False
