@@ -67,10 +67,10 @@ def parse_size(text: str) -> int:
     match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?(?:([kmgt])(i?b?)|b)?", str(text).strip().lower())
     if match is None or ("." in match[1] and not match[2]):
         raise ValueError(f"{text!r} is not a size such as 4096, 64MB or 1GiB")
-    unit: int = (1000 if match[3] == "b" else 1024) ** " kmgt".index(match[2] or " ")
-    whole, _, decimals = match[1].partition(".")
-    scale: int = 10 ** len(decimals)
-    return int(whole + decimals) * unit // scale
+    from decimal import Decimal  # Here, since only the command line and the daemon need it.
+
+    base = 1000 if match[3] == "b" else 1024
+    return int(Decimal(match[1]) * base ** " kmgt".index(match[2] or " "))
 
 
 def refuse_unknown(given: Iterable[str], known: Iterable[str], function: str | None = None) -> None:
