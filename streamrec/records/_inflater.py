@@ -40,6 +40,7 @@ class Inflater:
         self._pieces = _inflate(self._raw, self._codec)
 
     def readinto(self, view: memoryview) -> int | Signal | Break:
+        self._raw.demand = len(view)
         while not self._pending:
             self._steps += 1
             if self._steps % _STEPS_A_CALL == 0:

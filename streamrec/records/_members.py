@@ -32,6 +32,8 @@ ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 _OUTPUT_STEP = 512 << 10
 _SMALL_FEED = 16 << 10
 _LARGE_FEED = 128 << 10
+_JOINED_FEED = 3 * _LARGE_FEED
+_JOINED_OUTPUT = 4 * _OUTPUT_STEP
 _ZLIB_FEED = 4 << 10  # Inflates to 4 MiB at most.
 _HAND_OVER = PIPE_HISTORY - _LARGE_FEED
 _ZERO = re.compile(b"\0")
@@ -97,7 +99,7 @@ def _await_feed(raw: Window, count: int) -> Steps[bool]:
     to resume, is fed the same pieces however its bytes arrive. A pipe is fed what has come.
     """
     while raw.source.seekable and raw.held < count:
-        stall = raw.fill(count, READ_SIZE)
+        stall = raw.fill(count, max(count, READ_SIZE))
         if stall is Signal.END:
             break
         if stall is Signal.INPUT and raw.held < count:
@@ -108,7 +110,7 @@ def _await_feed(raw: Window, count: int) -> Steps[bool]:
 @functools.cache
 def _recycle_outputs() -> None:
     """glibc maps fresh pages for each large `bytes`, until it has seen a larger block freed."""
-    bytes(4 * _OUTPUT_STEP)
+    bytes(2 * _JOINED_OUTPUT)
 
 
 def _pump(
@@ -122,11 +124,16 @@ def _pump(
     A failing call discards its output, good records included. So after a failure the stream is decoded
     again, and the input of that call is fed a byte at a time. A pipe cannot go back that far in a long
     stream, so there `one_pass`, which needs no second try, takes over while the start can still be reached.
+
+    Each call costs time with the GIL, so in a file several are joined into one, as far as there is demand
+    for their output. They end only where single calls would. If one fails, the stream is first decoded again
+    with single calls, so that the demand does not change what comes before the damage.
     """
     _recycle_outputs()
     start = fed_at = raw.offset
     delivered = 0
     suspect: int | None = None
+    may_join, joins = raw.source.seekable, False
     while True:
         decompressor, produced = create(), 0
         try:
@@ -141,11 +148,17 @@ def _pump(
                 count = _LARGE_FEED if large else _SMALL_FEED
                 if suspect is not None:
                     count = max(1, min(count, suspect - fed_at))
+                elif joins or (
+                    may_join and fed_at - start > _JOINED_FEED and raw.demand > _JOINED_OUTPUT // 2
+                ):
+                    count, joins = _JOINED_FEED, True
                 if raw.held < count and not (yield from _await_feed(raw, count)):
                     raise _CutStream(delivered)
                 data: bytes | memoryview = raw.take(count)
                 while True:
                     limit = _OUTPUT_STEP - produced % _OUTPUT_STEP
+                    if joins and raw.demand > limit:
+                        limit += (min(raw.demand, _JOINED_OUTPUT) - limit) // _OUTPUT_STEP * _OUTPUT_STEP
                     output = decompressor.decompress(data, limit)
                     produced += len(output)
                     if produced > delivered:
@@ -159,7 +172,7 @@ def _pump(
         except failure as error:
             if suspect is not None or not raw.can_return_to(start):
                 raise CorruptError(str(error)) from error
-            suspect = fed_at
+            suspect, may_join, joins = None if joins else fed_at, False, False
             raw.jump(start)
         else:
             raw.jump(raw.offset - len(decompressor.unused_data))

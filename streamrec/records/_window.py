@@ -48,6 +48,7 @@ class Window:
         self.base = self.lo = self.hi = 0
         self.barrier: Signal | Break | None = None  # What ends the data at `hi`, once known.
         self.history_size = 0  # Consumed bytes to keep where the source cannot seek.
+        self.demand = 0  # If these bytes are compressed: how many inflated ones are wanted now.
         self._view = _EMPTY.data
         self._history: deque[NDArray[np.uint8]] = deque()
         self._history_held = 0

@@ -7,6 +7,8 @@ import zlib
 import pytest
 
 import streamrec as sr
+from streamrec.records._members import _JOINED_FEED
+from streamrec.records._window import Window
 from tests.support.frames import frames
 
 
@@ -92,3 +94,31 @@ def test_the_checksum_of_a_gzip_header_is_verified():
     assert zlib.decompress(whole, 31) == frames([b"a"])
     assert sr.count_records(whole) == 1
     assert count_until(sr.CorruptError, member + whole.replace(b"name", b"nome")) == 1
+
+
+@pytest.mark.parametrize("window_bits", [31, 15], ids=["gzip", "zlib"])
+def test_larger_feeds_do_not_change_what_is_saved_from_damage(tmp_path, monkeypatch, window_bits):
+    rng, feeds, take = random.Random(2), set(), Window.take
+    monkeypatch.setattr(Window, "take", lambda window, count: feeds.add(count) or take(window, count))
+    payloads = [rng.randbytes(200).hex().encode() for _ in range(6000)]
+    member, tail = (zlib.compress(frames(each), 1, window_bits) for each in (payloads, [b"tail"]))
+
+    def read(buffer_size):
+        skips = []
+        feeds.clear()
+        options = {"on_error": "skip", "on_skip": skips.append, "buffer_size": buffer_size}
+        with sr.read_records(tmp_path / "file", **options) as records:
+            return [(record.offset, record.data) for record in records], list(map(str, skips))
+
+    # Around the end of a single feed, of a joined one, and anywhere.
+    for place in (16 + 5 * 128 << 10) - 3, (16 + 6 * 128 << 10) + 1, rng.randrange(1 << 20, len(member)):
+        damaged = member[:place] + b"\xff" * 300 + member[place + 300 :]
+        (tmp_path / "file").write_bytes(damaged + tail)
+        single = read(1 << 18)
+        assert _JOINED_FEED not in feeds
+        joined = read(4 << 20)
+        assert _JOINED_FEED in feeds
+        assert joined == single
+        assert len(single[0]) > 2000
+        assert single[0][-1][1] == b"tail"
+        assert single[1]
