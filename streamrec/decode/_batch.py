@@ -10,7 +10,7 @@ import numpy as np
 
 from streamrec import _kernel
 from streamrec.decode._bytes import row_numbers
-from streamrec.decode._columns import Column, Rows, describe_column, take_rows
+from streamrec.decode._columns import Column, Rows, describe_column, nbytes_of, take_rows
 from streamrec.decode._convert import as_column, as_mapping
 
 _PLAIN_DTYPES = frozenset(map(np.dtype, "?bBhHiIlLqQefd"))  # These need no conversion.
@@ -77,7 +77,7 @@ class Batch(_kernel.Views, Mapping[str, Any]):
     @property
     def nbytes(self) -> int:
         """The size of all columns."""
-        return sum(column.nbytes for column in self.values())
+        return nbytes_of(self._own_columns())
 
     def take(self, rows: Rows) -> Batch:
         """A batch of the rows that a mask, indices or a slice choose, with the same cursor."""

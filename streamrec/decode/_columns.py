@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, overload
 
@@ -14,7 +15,8 @@ from streamrec.decode._encoded_images import EncodedImages
 
 __all__ = [
     "UNTYPED", "Arrays", "Bytes", "Column", "Masked", "Ragged", "Rows", "Strings", "coded", "concat_columns",
-    "describe_column", "has_images", "is_untyped", "leaf_of", "take_rows", "widened", "with_nulls",
+    "describe_column", "has_images", "is_untyped", "leaf_of", "nbytes_of", "take_rows", "widened",
+    "with_nulls",
 ]  # fmt: skip
 
 Column: TypeAlias = "NDArray[Any] | Bytes | Ragged | Masked | Arrays | EncodedImages"
@@ -227,6 +229,10 @@ def take_rows(column: Column, rows: Rows) -> Any:
     return column.take(rows, axis=0)
 
 
+_IMAGE_HOLDERS = frozenset([EncodedImages, Ragged, Masked])
+_NBYTES = operator.attrgetter("nbytes")
+
+
 def leaf_of(column: Column) -> Column:
     """The column inside any `Ragged` and `Masked`."""
     while isinstance(column, (Ragged, Masked)):
@@ -236,7 +242,14 @@ def leaf_of(column: Column) -> Column:
 
 def has_images(columns: Mapping[str, Column]) -> bool:
     """Whether any column holds images that are still encoded."""
-    return any(type(c) is not np.ndarray and type(leaf_of(c)) is EncodedImages for c in columns.values())
+    if _IMAGE_HOLDERS.isdisjoint(map(type, columns.values())):
+        return False
+    return EncodedImages in map(type, map(leaf_of, columns.values()))
+
+
+def nbytes_of(columns: Mapping[str, Column]) -> int:
+    """The size of all columns."""
+    return sum(map(_NBYTES, columns.values()))
 
 
 def widened(array: NDArray[Any]) -> NDArray[Any]:

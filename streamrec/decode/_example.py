@@ -40,7 +40,8 @@ class _Plan(Decoder):
             for name, spec in specs.items():
                 self._readers.append(ColumnReader(name, spec, stepped, len(self._features)))
                 self._features += self._readers[-1].features
-        self._slots = [(name, reader.first) for reader in self._readers for name in reader.column_names]
+        self._names = [name for reader in self._readers for name in reader.column_names]
+        self._numbers = [reader.first for reader in self._readers for _ in reader.column_names]
         self._unfinished = [reader for reader in self._readers if not reader.features[0].is_plain]
         self._parser = ExampleParser(self._features, sequences=sequences)
         # The steps that stand in for absent ones share a limit with the rest of their batch.
@@ -88,7 +89,7 @@ class _Plan(Decoder):
         ]
 
     def _columns(self, parsed: Parsed) -> dict[str, Column]:
-        columns = {name: parsed.values[number] for name, number in self._slots}
+        columns = dict(zip(self._names, map(parsed.values.__getitem__, self._numbers), strict=True))
         misfits = []
         for reader in self._unfinished:
             try:

@@ -43,9 +43,9 @@ class ExampleParser:
     def parse(self, payloads: Bytes, keep_going: bool = False) -> Parsed:
         """Parse the records before the first that is refused, or with `keep_going` all that are not."""
         buffers, spans = payloads._buffers, payloads._spans
+        if len(self._parsers) == 1:
+            return self._parsers[0].parse(buffers, spans, keep_going)
         results = [parser.parse(buffers, spans, keep_going) for parser in self._parsers]
-        if len(results) == 1:
-            return results[0]
         by_row = {fault.row: fault for result in reversed(results) for fault in result.faults}
         rows = sorted(by_row)[: None if keep_going else 1]
         if rows:

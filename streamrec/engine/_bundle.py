@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, Self
@@ -21,6 +22,7 @@ from streamrec.storage._entry import Entry
 
 _NO_ROWS = np.empty(0, np.int64)
 _NO_SPANS = np.empty((0, 3), np.int64)
+_SIZE = operator.attrgetter("size")
 _ROW_BYTES = 40  # A record's span and footer.
 _STEP_BYTES = 1024  # Roughly what the objects of a step take, so that bundles without records count too.
 
@@ -71,8 +73,11 @@ class Bundle:
 
     @classmethod
     def join(cls, bundles: Sequence[Bundle]) -> Bundle:
-        progress = [step for bundle in bundles for step in bundle.progress]
-        filled = [(bundle.buffers, bundle.spans) for bundle in bundles if len(bundle.spans)]
+        progress, filled = [], []
+        for bundle in bundles:
+            progress += bundle.progress
+            if len(bundle.spans):
+                filled.append((bundle.buffers, bundle.spans))
         return cls(*(filled[0] if len(filled) == 1 else _kernel.join_spans(filled)), progress)
 
     def __len__(self) -> int:
@@ -85,7 +90,7 @@ class Bundle:
     @property
     def nbytes(self) -> int:
         """The size of the records' frames."""
-        return sum([step.size for step in self.progress])
+        return sum(map(_SIZE, self.progress))
 
     @property
     def cost(self) -> int:
@@ -105,8 +110,8 @@ class Bundle:
                     progress.append(step)
             elif start <= first and after <= stop:
                 progress.append(step)
-            elif max(start, first) < min(stop, after):
-                progress.append(step.cut(max(start - first, 0), min(stop, after) - first))
+            elif first < stop and start < after and start < stop:
+                progress.append(step.cut(start - first if start > first else 0, stop - first))
             first = after
         return Bundle(self.buffers, self.spans[start:stop], progress)
 

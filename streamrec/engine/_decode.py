@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from streamrec._errors import DecodeError, Error
 from streamrec._options import Options
-from streamrec.decode._columns import Column, Strings, has_images, take_rows
+from streamrec.decode._columns import Column, Strings, has_images, nbytes_of, take_rows
 from streamrec.decode._decoder import Decoder, Fitted, Misfit, UnknownKinds, rows_of
 from streamrec.engine._bundle import Bundle, Step
 from streamrec.engine._cut import Cut
@@ -95,7 +95,7 @@ class Decoding:
             bounds = sorted(set(bounds) - {0})
         if bounds:
             columns = self._with_origins(columns, bundle, records)
-        nbytes = sum([column.nbytes for column in columns.values()])
+        nbytes = nbytes_of(columns)
         return [
             Decoded(columns, bounds, bundle.progress, bundle if self._keeps_going else None, error, nbytes)
         ]

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
 from streamrec.decode._batch import Batch
-from streamrec.decode._columns import has_images
+from streamrec.decode._columns import has_images, nbytes_of
 from streamrec.engine._accept import Trail
 from streamrec.engine._batch import Delivery
 from streamrec.engine._scheduler import DECODING, Scheduler
@@ -83,7 +83,7 @@ async def batches_of_stages(
             rows = slice(first, stop) if stop - first < run.size else None
             batch = Batch._of_rows(columns, rows, stop - first, batch_seed(base_seed, records + first))
             deliveries.append(Delivery(batch, trail, stop, stop - first, 0, skips))
-        return deliveries, sum([column.nbytes for column in columns.values()])
+        return deliveries, nbytes_of(columns)
 
     while records < limit and (feed.count or await feed.more()):
         if not to_skip:

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamrec._errors import CursorError
-from streamrec.decode._columns import describe_column, is_untyped
+from streamrec.decode._columns import describe_column, is_untyped, nbytes_of
 from streamrec.engine._batch import with_same_names
 from streamrec.engine._scheduler import TRANSFORMING
 from streamrec.plan._positions import MixPosition, Position, expected
@@ -125,7 +125,7 @@ def _interleave(runs: list[Run], times: list[NDArray[np.float64]], counts: list[
         skips = sorted(((places.item(row), skip) for row, skip in skips), key=lambda pair: pair[0])
     origins = np.repeat(np.arange(len(runs)), sizes)[order]
     trace = partial(_position_after, origins, [run.trace for run in runs], counts)
-    return Rows(columns, len(order), trace, skips), sum(c.nbytes for c in columns.values()) // len(order)
+    return Rows(columns, len(order), trace, skips), nbytes_of(columns) // len(order)
 
 
 def _position_after(

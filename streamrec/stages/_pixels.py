@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from streamrec.decode._columns import take_rows
+from streamrec.decode._columns import nbytes_of, take_rows
 from streamrec.decode._pixels import Broken, decode_images
 from streamrec.engine._accept import too_many_errors
 from streamrec.engine._images import share
@@ -45,7 +45,7 @@ async def with_pixels(feed: Feed, context: Context) -> AsyncIterator[Rows]:
     async for task in scheduler.in_order("decode", DECODING, calls()):
         columns, broken, run = await task
         del task
-        expected = sum([column.nbytes for column in columns.values()]) * size // run.size
+        expected = nbytes_of(columns) * size // run.size
         is_kept, reports, failure = np.ones(run.size, bool), list(run.skips), None
         for each in broken:
             row, error = each.misfit.row, each.to_error()

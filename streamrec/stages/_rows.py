@@ -23,7 +23,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamrec._options import Options
-from streamrec.decode._columns import Column, take_rows
+from streamrec.decode._columns import Column, nbytes_of, take_rows
 from streamrec.engine._scheduler import Scheduler
 from streamrec.plan._positions import Past, Position, projected
 from streamrec.records._frames import Skip
@@ -148,7 +148,7 @@ class Feed:
     @property
     def nbytes(self) -> int:
         """What the waiting rows hold."""
-        return sum([column.nbytes for rows in self.waiting for column in rows.columns.values()])
+        return sum([nbytes_of(rows.columns) for rows in self.waiting])
 
     async def more(self) -> bool:
         """Wait for more rows. A failure counts as the end, so that the rows before it can still be taken."""

@@ -115,17 +115,21 @@ cdef int renumber(const Part* parts, Py_ssize_t count, int64_t* numbers, Span* o
     cdef Py_ssize_t i, row, used = 0
     cdef const Span* spans
     cdef int64_t* number
+    cdef int64_t old, new = 0
     for i in range(count):
         spans = <const Span*>parts[i].spans.buf
         for row in range(parts[i].spans.shape[0]):
-            if <uint64_t>spans[row].buffer >= <uint64_t>parts[i].buffers:
-                with gil:
-                    raise ValueError(f"span {row} is outside its buffer")
-            number = numbers + parts[i].first + spans[row].buffer
-            if not number[0]:
-                used += 1
-                number[0] = used
-            out[0] = Span(number[0] - 1, spans[row].start, spans[row].length)
+            if not row or spans[row].buffer != old:
+                old = spans[row].buffer
+                if <uint64_t>old >= <uint64_t>parts[i].buffers:
+                    with gil:
+                        raise ValueError(f"span {row} is outside its buffer")
+                number = numbers + parts[i].first + old
+                if not number[0]:
+                    used += 1
+                    number[0] = used
+                new = number[0] - 1
+            out[0] = Span(new, spans[row].start, spans[row].length)
             out += 1
     return used
 
