@@ -8,6 +8,7 @@ is a matter of speed, and `Pace` decides it from the tasks that have run.
 from __future__ import annotations
 
 import time
+from collections import deque
 from collections.abc import AsyncIterator, Sequence
 from typing import NamedTuple
 
@@ -22,6 +23,8 @@ from streamrec.records._header import FRAME_OVERHEAD
 
 # A task of this length makes the Python around it, which holds the GIL, a small part of the work.
 TASK_SECONDS = 0.005
+# Decoding at this rate keeps up on one worker. Usually its columns only point into what was loaded.
+_QUICK_BYTES_A_SECOND = 20e9
 _MOST_BATCHES_A_TASK = 512
 _MOST_STEPS_WITHOUT_ROWS = 1 << 16  # Skips that wait for a batch to fill. Past this, it goes out short.
 
@@ -47,10 +50,14 @@ class Pace:
         self._first_guess = scheduler.result_limit // (options.workers if runs_user_code else 2)
         self._row_bytes: float | None = None
         self._growth = self._seconds_a_byte = 0.0
+        self._rates = deque([0.0], maxlen=3)  # Of the latest tasks, since any one may have been held up.
         self.is_erratic = False  # Whether the size of one batch's result says little about the next.
 
     def keep_results_under(self, nbytes: int) -> None:
         self._most_bytes = min(self._most_bytes, nbytes)
+
+    def is_quick(self) -> bool:
+        return max(self._rates) > _QUICK_BYTES_A_SECOND
 
     def expected_bytes(self, rows: int, nbytes: int) -> int:
         """What so many records, of so many bytes, will decode to."""
@@ -78,6 +85,7 @@ class Pace:
         is_starved = scheduler.consumer_has_waited and self._row_bytes is not None  # Not only at the start.
         self._row_bytes, self._growth = decoded / rows, decoded / nbytes
         self._seconds_a_byte = seconds / nbytes
+        self._rates.append(decoded / (seconds + 1e-9))
         # Loads only double and halve, since buffers of the same few sizes can be used again.
         size = scheduler.load_size
         in_time = self._task_seconds * nbytes / (seconds + 1e-9)

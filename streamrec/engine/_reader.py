@@ -98,8 +98,10 @@ class Queue:
         self._reader.held += nbytes
 
     def release(self, nbytes: int) -> None:
-        self.hold(-nbytes)
-        self._reader.room.notify()
+        reader = self._reader
+        self.held -= nbytes
+        reader.held -= nbytes
+        reader.room.notify()
 
     def set_all_asked(self, is_all_asked: bool) -> None:
         if is_all_asked != self.is_all_asked:
@@ -184,11 +186,14 @@ class Reader:
 
     @property
     def depth(self) -> int:
-        """A load for each worker. However many they are, half of the limit is left for reading ahead."""
+        """A load for each worker, and a spare one unless results wait for the consumer.
+
+        However many the workers are, half of the limit is left for reading ahead.
+        """
         if self.options.shuffle:
             return self.limit
-        size = self.scheduler.load_size
-        return min((self.options.workers + 1) * size, max(self.limit // 2, 3 * size), self.limit)
+        size, loads = self.scheduler.load_size, self.options.workers + (not self.scheduler.results)
+        return min(loads * size, max(self.limit // 2, 3 * size), self.limit)
 
     def spare_memory(self) -> int:
         """What the queues can do without, while the current one gets its frames lent by its input."""
@@ -216,12 +221,12 @@ class Reader:
 
     def _next_queue(self) -> Queue | None:
         queues = self.queues
-        for _ in range(min(len(queues), 1) if self.in_order else len(queues)):
-            queue = queues[0]
-            if not self.in_order:
-                queues.rotate(-1)
-            if queue.bundles or queue.is_closed:
-                return queue
+        if self.in_order:
+            return queues[0] if queues and (queues[0].bundles or queues[0].is_closed) else None
+        for _ in range(len(queues)):
+            queues.rotate(-1)
+            if queues[-1].bundles or queues[-1].is_closed:
+                return queues[-1]
         return None
 
     def _is_due(self, deadline: float) -> bool:

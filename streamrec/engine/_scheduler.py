@@ -19,11 +19,11 @@ run, such as an image before it is resized, may take half of `memory_limit`.
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import heapq
 import itertools
 import sys
 import threading
+import types
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator
 from time import perf_counter
@@ -124,7 +124,7 @@ class Scheduler:
         self._arrivals = itertools.count()
         self._workers = self._busy = self._held = 0
         self._is_stopped = self._has_ended = False
-        self._results: deque[tuple[deque[Any], int]] = deque()
+        self.results: deque[tuple[deque[Any], int]] = deque()
         self._failure: BaseException | None = None
         self._consumer: asyncio.Future[None] | None = None
         self._taken_at: float | None = None
@@ -158,6 +158,11 @@ class Scheduler:
         self._ready.append((coroutine, task))
         return task
 
+    @types.coroutine
+    def give_way(self) -> Generator[Any, None, None]:
+        """Go on after the coroutines that are ready now."""
+        yield self._ready
+
     async def in_order(
         self,
         stage: StageName,
@@ -165,12 +170,14 @@ class Scheduler:
         calls: AsyncIterator[tuple[Callable[[], _T], int]],
         *,
         is_first: bool = False,
+        is_quick: Callable[[], bool] | None = None,
     ) -> AsyncIterator[Task[_T]]:
         """Run calls on several workers, and give their finished tasks in order.
 
         Each call comes with the bytes that its result is expected to hold. A step `is_first` if its input
         comes straight from a reader. It leaves that unread until there is room for a like result. Any other
         step must not wait for that, since taking its input is what frees the room of the step before.
+        While a step `is_quick`, it has one result at a time, since a lead would only hold memory.
         """
         pending: deque[tuple[Task[_T], int]] = deque()
         arrived = Condition(self)
@@ -178,13 +185,13 @@ class Scheduler:
         async def feed() -> None:
             try:
                 async for call, nbytes in calls:
-                    while not self._has_room(len(pending), nbytes):
+                    while not self._has_room(len(pending), nbytes, is_quick):
                         await self._room
                     self._held += nbytes
                     pending.append((self.run(stage, priority, call), nbytes))
                     del call  # Its input is freed as soon as it has run.
                     arrived.notify()
-                    while not self._has_room(len(pending), nbytes if is_first else 0):
+                    while not self._has_room(len(pending), nbytes if is_first else 0, is_quick):
                         await self._room
             finally:
                 arrived.notify()
@@ -200,15 +207,15 @@ class Scheduler:
             yield pending.popleft()[0]
         await feeder
 
-    def _has_room(self, pending: int, nbytes: int) -> bool:
+    def _has_room(self, pending: int, nbytes: int, is_quick: Callable[[], bool] | None) -> bool:
         """Whether a stage that has `pending` tasks may start one more, whose result will hold `nbytes`."""
-        waiting = len(self._results)
+        waiting = len(self.results)
         if not pending + waiting:
             return True
         # While the consumer has a result to take, a result for each worker is lead enough.
         is_ahead = waiting and pending + waiting >= self._limit and self._held >= self._enough
         return (
-            not is_ahead
+            not (is_ahead or (is_quick and is_quick()))
             and pending + waiting < self._most_results
             and self._held + nbytes <= self.result_limit
         )
@@ -216,12 +223,12 @@ class Scheduler:
     async def put(self, results: list[Any], nbytes: int) -> None:
         """Queue results that hold `nbytes` between them. The event loop has a turn before each is taken."""
         if results:
-            self._results.append((deque(results), nbytes))
+            self.results.append((deque(results), nbytes))
             self._held += nbytes
             results.clear()
-            if self._consumer is not None:
+            if len(self.results) == 1 and self._consumer is not None:
                 self._for_loop.append((_resolve, self._consumer))
-        while len(self._results) >= self._most_results or (self._results and self._held > self.result_limit):
+        while len(self.results) >= self._most_results or (self.results and self._held > self.result_limit):
             await self._room
 
     # For a task, while it runs on a worker.
@@ -291,9 +298,9 @@ class Scheduler:
         if self._taken_at is not None:
             self._stages["consumer"].seconds += perf_counter() - self._taken_at
             self._taken_at = None
-        if self._results:
+        if self.results:
             await asyncio.sleep(0)  # Other tasks must have their turn, however far ahead the workers are.
-        while not self._results:
+        while not self.results:
             if self._has_ended:
                 if self._failure is not None:
                     raise self._failure
@@ -301,16 +308,16 @@ class Scheduler:
             self.consumer_has_waited, self._clock = True, perf_counter()
             self._consumer = asyncio.get_running_loop().create_future()
             try:
-                if not self._results:  # A worker may have added one before it could see the future.
+                if not self.results:  # A worker may have added one before it could see the future.
                     await self._consumer
             finally:
                 self._consumer = None
-        results, nbytes = self._results[0]
+        results, nbytes = self.results[0]
         result = results.popleft()
         self._taken_at = now = perf_counter()
         if not results:
             with self._lock:
-                self._results.popleft()
+                self.results.popleft()
                 self._held -= nbytes
                 self._room.notify()
                 if not self._workers and self._ready:  # They were all idle, waiting for this.
@@ -329,7 +336,7 @@ class Scheduler:
         """Drop what was not delivered, and start no more work."""
         with self._lock:
             self._is_stopped = True
-            self._results.clear()
+            self.results.clear()
         self.end()
 
     async def _stop(self) -> None:
@@ -384,8 +391,10 @@ class Scheduler:
                 entry = self._take_task(has_worked)
             # Waking the loop gives up the GIL. Under the lock, that would put the other workers to sleep.
             while self._for_loop:
-                with contextlib.suppress(IndexError, RuntimeError):  # Another has it, or the loop has closed.
+                try:
                     self._loop.call_soon_threadsafe(*self._for_loop.popleft())
+                except (IndexError, RuntimeError):  # Another worker has it, or the loop has closed.
+                    continue
             if entry is None:
                 return
             _, _, task, function, args = entry

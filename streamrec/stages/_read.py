@@ -49,7 +49,8 @@ async def read_batches(scheduler: Scheduler, plan: Plan, decoder: Decoder, batch
     bundles = limit(bundles, plan, acceptor)
     drops = options.drop_remainder and not refills
     cuts = cut_batches(bundles, scheduler, options, pace, batch_bytes=batch_bytes, drop_remainder=drops)
-    accepted = acceptor.accept(decode(cuts, scheduler, decoding, pace))
+    needs_lead = options.transform is not None or decoder._runs_user_code
+    accepted = acceptor.accept(decode(cuts, scheduler, decoding, pace, needs_lead=needs_lead))
     batches = make_batches(accepted, scheduler, options, is_one_to_one=is_one_to_one, refills=refills)
     await _hand_over(batches, scheduler, options, decoding)
 
@@ -116,9 +117,13 @@ def limit(bundles: AsyncIterator[Bundle], plan: Plan, acceptor: Acceptor) -> Asy
 
 
 async def decode(
-    cuts: AsyncIterator[Cut], scheduler: Scheduler, decoding: Decoding, pace: Pace
+    cuts: AsyncIterator[Cut], scheduler: Scheduler, decoding: Decoding, pace: Pace, *, needs_lead: bool = True
 ) -> AsyncIterator[tuple[list[Decoded], int]]:
-    """Decode the cuts on the workers, and give the results in order, each with its number of records."""
+    """Decode the cuts on the workers, and give the results in order, each with its number of records.
+
+    A read `needs_lead` if a later step or a user's function may be slow, however quick decoding has been.
+    """
+    is_quick = None if needs_lead else pace.is_quick
 
     def decode_cut(cut: Cut, nbytes: int) -> tuple[list[Decoded], int, int]:
         return decoding(cut), len(cut.bundle), nbytes
@@ -130,7 +135,7 @@ async def decode(
             del cut  # This coroutine must not keep the payloads alive while it waits for the next.
             yield waiting.pop()
 
-    async for task in scheduler.in_order("decode", DECODING, calls(), is_first=True):
+    async for task in scheduler.in_order("decode", DECODING, calls(), is_first=True, is_quick=is_quick):
         results, rows, nbytes = await task
         pace.is_erratic = decoding.has_made_pixels  # Files of one size may hold any number of pixels.
         pace.learn(rows, nbytes, sum([decoded.nbytes for decoded in results]), task.seconds)

@@ -6,6 +6,7 @@ import os
 import random
 import tempfile
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -205,6 +206,57 @@ def test_large_batches_keep_to_the_limit_with_many_workers(tmp_path, monkeypatch
             taken += batch.num_rows
             most_ahead = max(most_ahead, 100 * len(decoded) - taken)
     assert taken == 6000 and most_ahead <= 700
+
+
+def test_a_slow_load_leaves_the_other_worker_two_more(tmp_path, monkeypatch):
+    write_all(tmp_path, [numbered(0, 20_000)])
+    read_ranges, overtaken = _kernel.read_ranges, threading.Event()
+
+    def uneven(ranges, **options):
+        number = ranges[0][1] // (8192 * 15 // 16 + 1)
+        if number == 20:
+            assert overtaken.wait(30)
+        elif number == 22:
+            overtaken.set()
+        return read_ranges(ranges, **options)
+
+    monkeypatch.setattr(_kernel, "read_ranges", uneven)
+    with sr.read_batches(tmp_path, NUMBER, batch_size=20_000, buffer_size=8192, workers=2) as stream:
+        assert [batch.num_rows for batch in stream] == [20_000]
+    assert overtaken.is_set()
+
+
+def test_quick_decoding_stays_one_batch_ahead(tmp_path, monkeypatch):
+    write_all(tmp_path, [frames([bytes(10_000)] * 500)])
+    monkeypatch.setattr("streamrec.engine._cut._QUICK_BYTES_A_SECOND", 0)
+    decoded, ahead = [], []
+
+    class Counting(sr.Payloads):
+        def _decode(self, payloads):
+            decoded.append(len(payloads))
+            return super()._decode(payloads)
+
+    with sr.read_batches(tmp_path, Counting(), batch_size=10, buffer_size=1 << 15, workers=4) as stream:
+        for taken, _ in enumerate(stream, 1):
+            time.sleep(0.002)
+            ahead.append(len(decoded) - taken)
+    assert len(ahead) == 50 and max(ahead[5:]) == 1
+
+
+def test_a_transform_keeps_its_lead_behind_quick_decoding(tmp_path, monkeypatch):
+    write_all(tmp_path, [frames([bytes(10_000)] * 500)])
+    monkeypatch.setattr("streamrec.engine._cut._QUICK_BYTES_A_SECOND", 0)
+    transformed = threading.Semaphore(0)
+
+    def transform(batch):
+        transformed.release()
+        return batch
+
+    options = {"batch_size": 10, "buffer_size": 1 << 15, "workers": 2, "transform": transform}
+    with sr.read_batches(tmp_path, sr.Payloads(), **options) as stream:
+        for lead in [4, *[1] * 30]:
+            next(stream)
+            assert all(transformed.acquire(timeout=30) for _ in range(lead))
 
 
 @pytest.mark.parametrize("workers", [2, 96])
