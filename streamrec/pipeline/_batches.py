@@ -50,7 +50,8 @@ class BatchStream(SourceStream[Batch]):
         """
         self._is_for_sink = sink_kinds is not None
         self._source, self._kinds = source, sink_kinds or {}
-        decoders, has_map = decoders_of(source, decoder), isinstance(source, Stage) and _has_map(source)
+        decoders = decoders_of(source, decoder)
+        has_map = isinstance(source, Stage) and bool(source.find(Map))
         runs_user_code = options.transform is not None or has_map or any(d._runs_user_code for d in decoders)
         super().__init__(source, options, is_tracked=self._is_for_sink, runs_user_code=runs_user_code)
         self._decoder = decoders[0]._for_read(self._kinds)
@@ -130,11 +131,7 @@ def decoders_of(source: Source | Stage, decoder: DecoderLike) -> list[Decoder]:
         return [make_decoder(decoder)]
     if decoder is not None:
         raise TypeError("a dataset has its own decoder: give this one to sr.dataset")
-    return [stage.decoder for stage in source.stages() if isinstance(stage, Records)]
-
-
-def _has_map(last: Stage) -> bool:
-    return any(isinstance(stage, Map) for stage in last.stages())
+    return [records.decoder for records in source.find(Records)]
 
 
 @takes_options

@@ -136,7 +136,7 @@ class Dataset(HasStage):
 
     @property
     def _sources(self) -> list[Records]:
-        return [stage for stage in self._stage.stages() if isinstance(stage, Records)]
+        return self._stage.find(Records)
 
     @property
     def _methods(self) -> set[str]:

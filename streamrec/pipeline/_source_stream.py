@@ -74,7 +74,7 @@ def _plan_for(source: Source | Stage, options: Options, stats: Stats, is_tracked
 
             kind = FollowPlan if options.follow else TrackedPlan
         return kind(source, options, stats, resume)
-    parts = [part for stage in source.stages() if isinstance(stage, Records) for part in stage.parts]
+    parts = [part for records in source.find(Records) for part in records.parts]
     files = options.make_source([part.entry for part in parts])
     plan = (kind if isinstance(source, Records) else StagesPlan)(files, options, stats, resume)
     plan.parts = parts

@@ -11,7 +11,7 @@ from streamrec.storage._urls import Location, checked_location, display, is_url,
 MAX_SHARDS = 99_999
 
 SUFFIX_OF_CODEC = {"none": "", "gzip": ".gz", "zlib": ".zz", "zstd": ".zst"}
-_CODEC_OF_SUFFIX = {
+CODEC_OF_SUFFIX = {
     ".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd", ".zz": "zlib", ".zlib": "zlib",
     ".deflate": "zlib", ".bz2": "bz2", ".xz": "xz", ".snappy": "snappy",
 }  # fmt: skip
@@ -61,7 +61,7 @@ class Target(NamedTuple):
     @property
     def codec(self) -> str:
         """The compression that the suffix promises."""
-        return _CODEC_OF_SUFFIX.get(os.path.splitext(self.stem + self.suffix)[1].lower(), "none")
+        return CODEC_OF_SUFFIX.get(os.path.splitext(self.stem + self.suffix)[1].lower(), "none")
 
     def names(self, count: int) -> list[str]:
         if not self.is_numbered:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple, get_args
@@ -11,11 +12,11 @@ from streamrec.commit._commit_log_reader import load, writers
 from streamrec.commit._dead_letters import LetterKind
 from streamrec.commit._destination import open_destination
 from streamrec.ingestion._sink import Sink
+from streamrec.shards._names import CODEC_OF_SUFFIX
 from streamrec.sinks._by_name import FORMATS, built_in_sink
 
 LETTER_KINDS: tuple[str, ...] = get_args(LetterKind)
 
-_CODECS = {"gz": "gzip", "zz": "zlib", "zst": "zstd"}
 _WRITER = re.compile(r"(?:.*/writer-(?P<name>[a-z][\w-]*)?\.?(?:(?P<index>[0-9]+)-of-(?P<count>[0-9]+))?)?")
 
 
@@ -36,7 +37,7 @@ def past_job(dest: str) -> PastJob:
         raise SinkError(
             f"name one writer's log: {logs}" if logs else "it has no commit", path=destination.path
         )
-    part_format, _, ending = state.format.partition(".")
+    part_format, suffix = os.path.splitext(state.format)
     if (
         part_format not in FORMATS
         or state.source.get("has_transform")
@@ -51,7 +52,7 @@ def past_job(dest: str) -> PastJob:
     sink = built_in_sink(
         part_format,
         destination.location,
-        _CODECS.get(ending),
+        CODEC_OF_SUFFIX.get(suffix),
         partition_by=state.layout.get("partition_by"),
         writer=writer["name"],
     )

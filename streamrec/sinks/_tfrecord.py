@@ -14,12 +14,13 @@ from streamrec.decode._encode import check_values, encode_examples
 from streamrec.ingestion._sink import BatchRefused
 from streamrec.records._codecs import normalize_compression
 from streamrec.records._writer import RecordWriter
+from streamrec.shards._names import SUFFIX_OF_CODEC
 from streamrec.sinks._drafts import PartEncoder
 from streamrec.sinks._forms import Form
 from streamrec.sinks._parts import PartOptions, PartSink, is_checkpoint
 from streamrec.sinks._schema import ColumnSet
 
-_FORMATS = {"none": "tfrecord", "gzip": "tfrecord.gz", "zlib": "tfrecord.zz", "zstd": "tfrecord.zst"}
+_FORMATS = {codec: "tfrecord" + suffix for codec, suffix in SUFFIX_OF_CODEC.items()}
 
 
 class TFRecord(PartSink):

@@ -17,7 +17,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -77,6 +77,9 @@ class Context:
         return min(_TASK_BYTES, self.options.memory_limit // 16 // self.scheduler.fed_workers + 1)
 
 
+_S = TypeVar("_S", bound="Stage")
+
+
 class Stage(ABC):
     @abstractmethod
     def rows(self, context: Context, position: Position) -> AsyncIterator[Rows]:
@@ -95,6 +98,10 @@ class Stage(ABC):
         yield self
         for stage in self.inputs:
             yield from stage.stages()
+
+    def find(self, kind: type[_S]) -> list[_S]:
+        """Those of its `stages` that are of one kind."""
+        return [stage for stage in self.stages() if isinstance(stage, kind)]
 
 
 class Piece(NamedTuple):
