@@ -111,7 +111,7 @@ class Bundle:
             elif start <= first and after <= stop:
                 progress.append(step)
             elif first < stop and start < after and start < stop:
-                progress.append(step.cut(start - first if start > first else 0, stop - first))
+                progress.append(step.cut(max(start - first, 0), min(stop, after) - first))
             first = after
         return Bundle(self.buffers, self.spans[start:stop], progress)
 

@@ -123,7 +123,7 @@ class Queue:
         reader.arrived.notify()
 
     def put_ending(self, last: Progress) -> None:
-        """Let the ending ride on the split's last records, if they are still here."""
+        """Let the ending ride on the split's last records, if they are still here. That must not show."""
         if skip := miscounted(last):
             if self._reader.options.on_error == "raise":
                 raise skip.error

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from streamrec.engine._bundle import FLUSH, Bundle
 from streamrec.engine._scheduler import DECODING, Scheduler
 from streamrec.engine._split_reader import too_many_bytes
 from streamrec.plan._plan import Plan
+from streamrec.plan._split import Progress
 from streamrec.records._header import FRAME_OVERHEAD
 
 _log = logging.getLogger("streamrec")
@@ -33,18 +35,32 @@ async def limit_records(
     async for bundle in bundles:
         while len(bundle) >= allowed - passed:
             wanted, passed = allowed - passed, allowed
-            head = bundle.cut(0, wanted)
-            while not head.progress[-1].rows:  # What lies behind the limit is not met.
-                head = Bundle(head.buffers, head.spans, head.progress[:-1])
+            head, bundle = _parted(bundle, wanted)
             yield head
             yield FLUSH
             allowed += limit - await count_fitting(passed)
             if allowed == passed:
                 return
-            behind = bundle.progress[len(head.progress) :]
-            bundle = bundle.cut(wanted, len(bundle)) if wanted < len(bundle) else Bundle.of(*behind)
         passed += len(bundle)
         yield bundle
+
+
+def _parted(bundle: Bundle, count: int) -> tuple[Bundle, Bundle]:
+    """The first records, and all that follows the last of them.
+
+    That includes the end of its file. Whether the reader has seen that yet is a matter of timing.
+    """
+    head = bundle.cut(0, count)
+    steps, behind = list(head.progress), []
+    while not steps[-1].rows:
+        behind.append(steps.pop())
+    if isinstance(last := steps[-1], Progress) and last.ending:
+        steps[-1] = replace(last, ending=None)
+        behind.append(Progress(last.split, last.place, ending=last.ending))
+    rest = Bundle.of(*reversed(behind))
+    if count < len(bundle):
+        rest = Bundle.join([rest, bundle.cut(count, len(bundle))])
+    return Bundle(head.buffers, head.spans, steps), rest
 
 
 async def limit_bytes(bundles: AsyncIterator[Bundle], most: int) -> AsyncIterator[Bundle]:

@@ -251,7 +251,8 @@ class SplitReader:
                         rest = self._reader.load(queue, stage, file.load, wanted, end, False)
                         loads.appendleft((rest, wanted, end))
                 asked = max(asked, wanted)
-                await self._scheduler.give_way()  # Taking the bundle makes room for another load.
+                if asked < stop:
+                    await self._scheduler.give_way()  # Taking the bundle makes room for another load.
             if file.is_plain and not self._must_overlap and wanted == file.size and not self._is_over:
                 self._end(Ending("done", file.size))
         finally:

@@ -172,7 +172,9 @@ def _pump(
         except failure as error:
             if suspect is not None or not raw.can_return_to(start):
                 raise CorruptError(str(error)) from error
-            suspect, may_join, joins = None if joins else fed_at, False, False
+            if not joins:
+                suspect = fed_at
+            may_join = joins = False
             raw.jump(start)
         else:
             raw.jump(raw.offset - len(decompressor.unused_data))

@@ -226,6 +226,28 @@ def test_a_slow_load_leaves_the_other_worker_two_more(tmp_path, monkeypatch):
     assert overtaken.is_set()
 
 
+@pytest.mark.parametrize("pack", [bytes, gzip.compress], ids=["plain", "gzip"])
+@pytest.mark.parametrize("read", [sr.read_records, sr.read_batches])
+def test_a_limit_at_the_end_of_a_file_stops_short_of_it_however_the_file_is_loaded(tmp_path, pack, read):
+    write_all(tmp_path, [pack(numbered(0, 3000)), pack(numbered(3000, 10))])
+    ends = set()
+    for workers, buffer_size in itertools.product([1, 2, 8], [2048, 1 << 14, None]):
+        with read(tmp_path, limit=3000, workers=workers, buffer_size=buffer_size) as stream:
+            list(stream)
+        ends.add((stream.stats.files_done, stream.cursor.to_json()))
+    ((files_done, cursor),) = ends
+    assert files_done == 0
+    rest = numbers(tmp_path, resume=sr.Cursor.from_json(cursor))
+    assert [n for values, _ in rest for n in values] == list(range(3000, 3010))
+
+
+def test_a_file_ends_once_if_the_limit_goes_past_its_rejected_last_record(tmp_path):
+    write_all(tmp_path, [numbered(0, 9) + frames([b"junk"]), numbered(9, 5)])
+    with sr.read_batches(tmp_path, NUMBER, limit=10, on_error="skip") as stream:
+        assert [n for batch in stream for n in batch["n"].tolist()] == list(range(10))
+    assert (stream.stats.files_done, stream.stats.skips) == (1, 1)
+
+
 def test_quick_decoding_stays_one_batch_ahead(tmp_path, monkeypatch):
     write_all(tmp_path, [frames([bytes(10_000)] * 500)])
     monkeypatch.setattr("streamrec.engine._cut._QUICK_BYTES_A_SECOND", 0)
