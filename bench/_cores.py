@@ -124,8 +124,9 @@ def _held_share(py_spy, job, options):
         spy = [py_spy, *f"record --gil --nonblocking -f raw -r {_SAMPLES_A_SECOND} -o".split(), profile]
         with log.open("w") as output:
             cpu_seconds = in_subprocess(keep_reading, job, options, launcher=[*spy, "--"], stdout=output)
-        stacks = [line.rpartition(" ") for line in profile.read_text().splitlines()]
-        samples = sum(int(count) for stack, _, count in stacks if "importlib" not in stack)
+        # A name that was read while it changed may hold any bytes.
+        stacks = re.findall(rb"(?m)^(.*) (\d+)$", profile.read_bytes())
+        samples = sum(int(count) for stack, count in stacks if b"importlib" not in stack)
         # A stack that changes while it is being read belongs to a thread that holds the GIL.
         samples += sum(map(int, re.findall(r"Errors: (\d+)", log.read_text())))
     return max(samples, 1) / _SAMPLES_A_SECOND / cpu_seconds
