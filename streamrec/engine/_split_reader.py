@@ -43,6 +43,7 @@ _log = logging.getLogger("streamrec")
 _LEAST_INDEXED = 1 << 20  # A smaller compressed file is not worth looking for an index.
 _LOADS_A_WINDOW = 4
 _LONG_RUN = 1 << 20  # The steps are quicker at damage that is denser than this.
+_LARGEST_GUESSED = 1 << 24  # The kernel does not search for the headers of longer frames.
 _Item = Frames | Skip | Signal | Error
 
 
@@ -212,15 +213,18 @@ class SplitReader:
         try:
             while not self._is_over:
                 stop = file.size if split.end is None else min(split.end, file.size)
-                while asked < stop and (not loads or queue.has_room(self._scheduler.load_size)):
+                # Behind a very large frame, the next ranges probably lie inside another.
+                may_guess = self._place.last_size < _LARGEST_GUESSED
+                while asked < stop and (
+                    not loads or (may_guess and queue.has_room(self._scheduler.load_size))
+                ):
                     if not loads:
                         await queue.reserve(self._scheduler.load_size, hold=False)
                     # The rest of the load's buffer is for the frame that runs over the range's end.
                     end = min(file.range_end(asked + self._scheduler.load_size * 15 // 16 + 1), stop)
                     queue.hold(end - asked)
-                    loads.append(
-                        (self._reader.load(queue, stage, file.load, asked, end, bool(loads)), asked, end)
-                    )
+                    loading = self._reader.load(queue, stage, file.load, asked, end, asked != wanted)
+                    loads.append((loading, asked, end))
                     asked = end
                 queue.set_all_asked(asked >= stop)
                 if not loads:

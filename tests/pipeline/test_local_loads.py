@@ -208,6 +208,22 @@ def test_large_batches_keep_to_the_limit_with_many_workers(tmp_path, monkeypatch
     assert taken == 6000 and most_ahead <= 700
 
 
+def test_records_too_long_to_be_searched_for_are_loaded_once(tmp_path, monkeypatch):
+    write_all(tmp_path, [frames([bytes([n]) * (1 << 24) for n in (1, 2, 3)])])
+    loaded, read_ranges = [], _kernel.read_ranges
+
+    def watched(*arguments, **options):
+        result = read_ranges(*arguments, **options)
+        loaded.append(len(result[1]))
+        return result
+
+    monkeypatch.setattr(_kernel, "read_ranges", watched)
+    monkeypatch.setattr(FrameReader, "read", None)
+    with sr.read_batches(tmp_path, sr.Payloads(), batch_size=1, workers=2) as stream:
+        assert [batch["payload"][0][-1] for batch in stream] == [1, 2, 3]
+    assert sum(loaded) == 3
+
+
 def test_a_slow_load_leaves_the_other_worker_two_more(tmp_path, monkeypatch):
     write_all(tmp_path, [numbered(0, 20_000)])
     read_ranges, overtaken = _kernel.read_ranges, threading.Event()
