@@ -94,7 +94,7 @@ class ThreadPool(Executor):
     @property
     def crowded(self) -> bool:
         """Whether jobs are waiting for a thread."""
-        return self._unfinished > self._max_threads and self._unfinished > self._bound
+        return self._unfinished > self._bound
 
     def start(self, job: Callable[[], object]) -> None:
         """Run a job that reports its own outcome and raises nothing."""

@@ -110,7 +110,7 @@ class Bundle:
                     progress.append(step)
             elif start <= first and after <= stop:
                 progress.append(step)
-            elif first < stop and start < after and start < stop:
+            elif max(start, first) < min(stop, after):
                 progress.append(step.cut(max(start - first, 0), min(stop, after) - first))
             first = after
         return Bundle(self.buffers, self.spans[start:stop], progress)

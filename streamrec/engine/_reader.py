@@ -98,10 +98,8 @@ class Queue:
         self._reader.held += nbytes
 
     def release(self, nbytes: int) -> None:
-        reader = self._reader
-        self.held -= nbytes
-        reader.held -= nbytes
-        reader.room.notify()
+        self.hold(-nbytes)
+        self._reader.room.notify()
 
     def set_all_asked(self, is_all_asked: bool) -> None:
         if is_all_asked != self.is_all_asked:

@@ -23,6 +23,20 @@ from tests.support.frames import flip, frames
 NUMBER = {"n": sr.Fixed("int64")}
 
 
+@pytest.fixture
+def loaded(monkeypatch):
+    """The number of records that each of the kernel's loads has given."""
+    loaded, read_ranges = [], _kernel.read_ranges
+
+    def watched(*arguments, **options):
+        result = read_ranges(*arguments, **options)
+        loaded.append(len(result[1]))
+        return result
+
+    monkeypatch.setattr(_kernel, "read_ranges", watched)
+    return loaded
+
+
 def outcome(source, **options):
     skips, records = [], []
     try:
@@ -208,16 +222,8 @@ def test_large_batches_keep_to_the_limit_with_many_workers(tmp_path, monkeypatch
     assert taken == 6000 and most_ahead <= 700
 
 
-def test_records_too_long_to_be_searched_for_are_loaded_once(tmp_path, monkeypatch):
+def test_records_too_long_to_be_searched_for_are_loaded_once(tmp_path, monkeypatch, loaded):
     write_all(tmp_path, [frames([bytes([n]) * (1 << 24) for n in (1, 2, 3)])])
-    loaded, read_ranges = [], _kernel.read_ranges
-
-    def watched(*arguments, **options):
-        result = read_ranges(*arguments, **options)
-        loaded.append(len(result[1]))
-        return result
-
-    monkeypatch.setattr(_kernel, "read_ranges", watched)
     monkeypatch.setattr(FrameReader, "read", None)
     with sr.read_batches(tmp_path, sr.Payloads(), batch_size=1, workers=2) as stream:
         assert [batch["payload"][0][-1] for batch in stream] == [1, 2, 3]
@@ -358,17 +364,9 @@ SETTINGS = {
 
 @pytest.mark.parametrize("setting", SETTINGS)
 @pytest.mark.parametrize("place", ["disk", "memory"])
-def test_the_kernel_loads_local_files_in_every_setting(tmp_path, monkeypatch, setting, place):
+def test_the_kernel_loads_local_files_in_every_setting(tmp_path, loaded, setting, place):
     if place == "memory" and not os.access("/dev/shm", os.W_OK):
         pytest.skip("needs a tmpfs at /dev/shm")
-    loaded, read_ranges = [], _kernel.read_ranges
-
-    def watched(*arguments, **options):
-        result = read_ranges(*arguments, **options)
-        loaded.append(len(result[1]))
-        return result
-
-    monkeypatch.setattr(_kernel, "read_ranges", watched)
     with tempfile.TemporaryDirectory(dir="/dev/shm" if place == "memory" else tmp_path) as folder:
         Path(folder, "a").write_bytes(numbered(0, 5000))
         seen = [n for values, _ in numbers(folder, **SETTINGS[setting]) for n in values]

@@ -195,7 +195,7 @@ def allocate(Py_ssize_t nbytes):
         raise ValueError(f"cannot allocate {nbytes} bytes")
     cdef Py_ssize_t kept_before = kept
     extend(&vector, nbytes)
-    if nbytes > LARGE and kept > kept_before - nbytes:
+    if nbytes > LARGE and kept > kept_before - nbytes:  # It did not come from the free list.
         with nogil:  # The first write to fresh memory may clear a huge page, which takes long.
             vector.data[0] = 0
     return to_array(&vector, nbytes, UINT8)
