@@ -213,10 +213,10 @@ class SplitReader:
         try:
             while not self._is_over:
                 stop = file.size if split.end is None else min(split.end, file.size)
-                # Behind a very large frame, the next ranges probably lie inside another.
-                may_guess = self._place.last_size < _LARGEST_GUESSED
+                # Behind a very large frame, the next ranges of a plain file probably lie inside another.
+                loads_ahead = not file.is_plain or self._place.last_size < _LARGEST_GUESSED
                 while asked < stop and (
-                    not loads or (may_guess and queue.has_room(self._scheduler.load_size))
+                    not loads or (loads_ahead and queue.has_room(self._scheduler.load_size))
                 ):
                     if not loads:
                         await queue.reserve(self._scheduler.load_size, hold=False)
