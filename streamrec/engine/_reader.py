@@ -219,12 +219,12 @@ class Reader:
 
     def _next_queue(self) -> Queue | None:
         queues = self.queues
-        if self.in_order:
-            return queues[0] if queues and (queues[0].bundles or queues[0].is_closed) else None
-        for _ in range(len(queues)):
-            queues.rotate(-1)
-            if queues[-1].bundles or queues[-1].is_closed:
-                return queues[-1]
+        for _ in range(min(len(queues), 1) if self.in_order else len(queues)):
+            queue = queues[0]
+            if not self.in_order:
+                queues.rotate(-1)
+            if queue.bundles or queue.is_closed:
+                return queue
         return None
 
     def _is_due(self, deadline: float) -> bool:

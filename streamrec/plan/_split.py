@@ -101,22 +101,25 @@ class Progress:
         rows = range((split.phase - before.records) % split.stride, count, split.stride)
         digests = np.cumsum(digest_terms(footers)) + np.uint64(before.digest) if split.is_tracked else None
         progress = cls(split, before, rows, before, footers, digests)
-        progress.place = place = progress._after_frame(count - 1)
-        progress.size = place.offset - before.offset if split.stride == 1 else progress._size_of(rows)
+        progress.place, progress.size = progress._after_frame(count - 1), progress._size_of(rows)
         return progress
 
     @property
     def epoch(self) -> int:
         return self.split.epoch
 
+    def _frame_start(self, frame: int) -> int:
+        start: int = self.footers.item(frame - 1, 0) if frame else self.before.offset
+        return start
+
     def _after_frame(self, frame: int) -> Place:
-        before, digests, item = self.before, self.digests, self.footers.item
+        before, digests = self.before, self.digests
         if frame < 0:
             return before
-        end, records = item(frame, 0), before.records + frame + 1
-        size = end - (item(frame - 1, 0) if frame else before.offset)
+        end, checksum = self.footers[frame].tolist()
         head, digest = (0, 0) if digests is None else (before.head or digests.item(0), digests.item(frame))
-        return Place(end, records, before.numbered, size, item(frame, 1), head, digest, before.gaps)
+        size, records = end - self._frame_start(frame), before.records + frame + 1
+        return Place(end, records, before.numbered, size, checksum, head, digest, before.gaps)
 
     def place_after(self, row: int) -> Place:
         return self._after_frame(self.rows[row])
@@ -124,10 +127,9 @@ class Progress:
     def cut(self, start: int, stop: int) -> Progress:
         """Some of the rows. The part that has the last row also has what follows that row."""
         rows, is_last = self.rows[start:stop], stop >= len(self.rows)
-        place = self.place if is_last else self._after_frame(self.rows[stop - 1])
-        part = Progress(self.split, place, rows, self.before, self.footers, self.digests, self._size_of(rows))
-        part.ending = self.ending if is_last else None
-        return part
+        place, ending = (self.place, self.ending) if is_last else (self.place_after(stop - 1), None)
+        size = self._size_of(rows)
+        return Progress(self.split, place, rows, self.before, self.footers, self.digests, size, ending=ending)
 
     def nbytes(self, count: int) -> int:
         """The size of the frames of the first `count` rows."""
@@ -136,11 +138,10 @@ class Progress:
     def _size_of(self, rows: range) -> int:
         if not rows:
             return 0
-        first, item = rows.start, self.footers.item
-        start: int = item(first - 1, 0) if first else self.before.offset
+        start = self._frame_start(rows.start)
         if rows.step == 1:
-            return item(rows.stop - 1, 0) - start
-        return int(np.diff(self.footers[first : rows.stop, 0], prepend=start)[:: rows.step].sum())
+            return self._frame_start(rows.stop) - start
+        return int(np.diff(self.footers[rows.start : rows.stop, 0], prepend=start)[:: rows.step].sum())
 
     def offsets(self) -> NDArray[np.int64]:
         """Where each row's frame starts in its file."""
@@ -155,7 +156,7 @@ class Progress:
         """A row's path, offset and index."""
         frame = self.rows[row]
         index = self.before.records + frame if self.before.numbered else None
-        return self.split.entry.path, self._after_frame(frame - 1).offset, index
+        return self.split.entry.path, self._frame_start(frame), index
 
     def rejected(self, row: int, skip: Skip, quarantine: bool) -> Progress:
         """The step that takes the place of a row which does not fit."""
